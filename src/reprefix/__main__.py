@@ -1,0 +1,3 @@
+from reprefix.cli import main
+
+main(prog_name="reprefix")

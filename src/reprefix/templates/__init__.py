@@ -1,0 +1,1 @@
+"""A model's files, tokenizer and chat template, without torch."""
