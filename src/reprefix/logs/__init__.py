@@ -1,0 +1,1 @@
+"""Our own log record, and a reader for each foreign format."""
