@@ -1,0 +1,1 @@
+"""What both servers share: who is calling, limits on a connection, metrics, and running an app."""
