@@ -1,0 +1,1 @@
+"""Decides markers, lifetimes and pings from the reuse seen so far. No I/O; time is an argument."""

@@ -1,0 +1,1 @@
+"""`reprefix proxy`: forwards calls to a provider, with the changes that make its cache hit."""
