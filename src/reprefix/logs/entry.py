@@ -42,6 +42,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     host: str = ""  # the host, deployment or region: different hosts have different caches
     tenant: str = ""
     template: str = ""
+    call_id: str = ""  # set where the producer may log one call several times
     chain: str = ""  # the conversation or sub-agent, where the log names one
     compacted: bool = False  # the log says that the chain's history was summarized just before this call
     batch: bool = False
@@ -52,6 +53,13 @@ class Entry(Struct, frozen=True, kw_only=True):
     @property
     def usage(self) -> Usage | None:
         return self.receipt.usage
+
+
+Outcome = Entry | str
+"""What a reader makes of a record: an entry, or the reason for skipping it."""
+
+NO_CALL = "not a model call"
+FAILED = "failed call"
 
 
 @dataclass(slots=True)
@@ -67,6 +75,7 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     producers: Counter[str] = field(default_factory=Counter)  # entries by producer
     unread_files: int = 0
+    other_files: int = 0  # in folders, and passed over because their names are not those of logs
     problems: list[str] = field(default_factory=list)  # the first few bad lines and unread files, with causes
 
     def name(self, problem: str) -> None:
@@ -83,5 +92,6 @@ class Tally:
         self.skipped += other.skipped
         self.producers += other.producers
         self.unread_files += other.unread_files
+        self.other_files += other.other_files
         for problem in other.problems:
             self.name(problem)
