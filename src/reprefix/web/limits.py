@@ -1,14 +1,15 @@
 """What one connection may cost: the size and depth of its body, and how long we wait for it."""
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import Awaitable
 from typing import Any
 
-import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from reprefix.errors import InvalidInputError
+from reprefix.formats import decode
 from reprefix.sizes import format_bytes
 from reprefix.web.statuses import RefusedError
 
@@ -41,24 +42,16 @@ async def read_body(
 
 def decode_document(body: bytes) -> dict[str, Any]:
     """A JSON object no deeper than MAX_DEPTH, so that whatever walks it later may recurse."""
-    too_deep = f"the request body is nested more than {MAX_DEPTH} levels deep"
     if len(body) > MAX_PUNCTUATION and sum(map(body.count, b",[{")) > MAX_PUNCTUATION:
         raise RefusedError(413, f"the request body has more than {MAX_PUNCTUATION:,} commas and brackets")
-    try:
-        document = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except RecursionError:
-        raise InvalidInputError(too_deep) from None
-    except ValueError as error:
-        raise InvalidInputError(f"the request body is not valid JSON: {error}") from error
-    if not isinstance(document, dict):
-        raise InvalidInputError("the request body must be a JSON object")
+    document = decode(body.removeprefix(BOM_UTF8))
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         members = (node.values() if type(node) is dict else node for node in level)
         level = [child for children in members for child in children if type(child) in (dict, list)]
         if not level:
             return document
-    raise InvalidInputError(too_deep)
+    raise InvalidInputError(f"the request body is nested more than {MAX_DEPTH} levels deep")
 
 
 async def patiently(request: web.BaseRequest, write: Awaitable[None], patience_s: float = PATIENCE_S) -> None:
