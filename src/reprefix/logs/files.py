@@ -82,7 +82,7 @@ def values(stream: io.BufferedReader) -> Iterator[Value]:
 
 
 def decode_line(line: bytes) -> list[Any]:
-    """The values on a line: as a rule one, but Bedrock's exports put a time before them or several in a row."""
+    """The values on a line. Bedrock's exports put a time before them, or several in a row."""
     try:
         return [msgspec.json.decode(line)]
     except (msgspec.DecodeError, UnicodeError, RecursionError):
