@@ -9,11 +9,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from reprefix.errors import InvalidInputError
+
+Stream: TypeAlias = "io.BufferedReader[Any]"
 
 STDIN = "-"
 MAX_VALUE_BYTES = 512 << 20
@@ -57,7 +59,7 @@ def find_files(path: str) -> tuple[list[str], int]:
 
 
 @contextmanager
-def open_log(path: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+def open_log(path: str) -> Iterator[tuple[Stream, Stream]]:
     """The file's content, and the file itself. They differ if it is compressed."""
     with ExitStack() as stack:
         source = (
@@ -71,7 +73,7 @@ def open_log(path: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]
             yield stored, stored
 
 
-def values(stream: io.BufferedReader) -> Iterator[Value]:
+def values(stream: Stream) -> Iterator[Value]:
     offset = len(stream.read(len(_BOM))) if stream.peek(3).startswith(_BOM) else 0
     head = stream.peek(_CHUNK)[:4096]
     if head.startswith(b"PAR1"):

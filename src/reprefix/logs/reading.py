@@ -8,8 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryDirectory
+from tempfile import TemporaryDirectory
 from typing import IO, Any, Generic, NamedTuple, Self, TypeVar
+from uuid import uuid4
 
 from msgspec.structs import replace
 
@@ -194,7 +195,7 @@ class _Reading:
         if request is None:
             return Origin(self._name, line)
         if self._spool is None:
-            self._spool = self._stack.enter_context(NamedTemporaryFile(dir=self._spool_folder, delete=False))
+            self._spool = self._stack.enter_context((Path(self._spool_folder) / uuid4().hex).open("wb"))
         offset = self._spool.tell()
         length = self._spool.write(encode((request.format, request.model, request.stream, request.body)))
         return Origin(self._name, line, self._spool.name, offset, length)
