@@ -109,7 +109,7 @@ class PrefixTree(Generic[Value]):
         return Match(length, node, taken)
 
     def insert(self, namespace: Hashable, ids: Sequence[Hashable], values: Sequence[Value]) -> int:
-        """Store a path and mark it as used. Returns how many ids were there already; these keep their values."""
+        """Store a path and mark it as used. Returns how many ids were known; these keep their values."""
         if len(ids) != len(values):
             raise ValueError(f"{len(ids)} ids need as many values, not {len(values)}")
         if not ids:
@@ -174,7 +174,7 @@ class PrefixTree(Generic[Value]):
             pending += node.children.values()
 
     def _end_of(self, match: Match[Value]) -> _Node[Value] | None:
-        """The node that ends where the match does. After a split the lower half keeps its identity, for pins."""
+        """The node that ends where the match does. A split's lower half keeps its identity, for pins."""
         lower, taken = match._node, match._taken
         if lower is None or lower.parent is None or taken == len(lower.ids):
             return lower

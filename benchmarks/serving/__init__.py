@@ -1,0 +1,1 @@
+"""Times OpenAI-compatible servers side by side on workloads that share prefixes."""

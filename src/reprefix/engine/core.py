@@ -1,0 +1,186 @@
+"""The engine's loop: plan a step, run it, and tell each job what came of it. One thread drives it."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from reprefix.engine.batching import PAGE_TOKENS, Batch
+from reprefix.engine.cache import Namespace, PagedCache
+from reprefix.engine.grammar import Constraint, Grammars
+from reprefix.engine.job import Event, Failed, Finished, Job, Listener, Started, Stats, Token
+from reprefix.engine.leases import Leases
+from reprefix.engine.loading import load_backend
+from reprefix.engine.options import EngineOptions
+from reprefix.engine.reply import Reply
+from reprefix.engine.sampler import Sampler, choose
+from reprefix.engine.scheduler import Plan, Request, Scheduler
+from reprefix.engine.text import Pieces
+from reprefix.errors import InvalidInputError, PromptTooLongError, ReprefixError
+from reprefix.templates.hub import TEXT_FILES, WEIGHT_FILES, model_folder
+from reprefix.templates.template import Template
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A job that passed its checks, and its samples that are under way."""
+
+    job: Job
+    listener: Listener
+    max_tokens: int
+    constraint: Constraint | None
+    started: bool = False
+    requests: list[Request] = field(default_factory=list)
+
+
+class Core:
+    def __init__(self, options: EngineOptions, clock: Callable[[], float] = time.time) -> None:
+        self.folder = model_folder(options.model, TEXT_FILES + WEIGHT_FILES)
+        with torch.inference_mode():
+            self.backend = load_backend(self.folder, options)
+        self.template = Template(self.folder)
+        self.adapters = tuple(options.adapters)
+        self.cache = PagedCache(len(self.backend.kv), self.backend)
+        self.leases = Leases(self.cache, clock)
+        self.scheduler = Scheduler(self.cache, self.leases, self.backend.step_tokens)
+        self._pieces = Pieces(self.folder, self.template.end_tokens)
+        self._grammars = Grammars(self.folder, self.backend.shape.vocabulary, self.template.end_tokens)
+        self._replies: dict[Request, tuple[Ticket, Reply]] = {}
+        self._reused = self._computed = self._generated = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._replies)
+
+    def check_in(self, job: Job, listener: Listener) -> Ticket:
+        """Refuse a job that cannot run. Any thread may call this."""
+        length, shape = len(job.tokens), self.backend.shape
+        capacity = self.cache.pool.total * PAGE_TOKENS
+        if not length:
+            raise InvalidInputError("the prompt is empty")
+        for limit, name in ((shape.context_tokens, "the model's context"), (capacity, "the cache memory")):
+            if length >= limit:
+                raise PromptTooLongError(
+                    f"the prompt has {length} tokens, and {name} holds {limit} with the reply"
+                )
+        named = (*job.tokens, *job.sampling.logit_bias)
+        if min(named) < 0 or max(named) >= shape.vocabulary:
+            raise InvalidInputError(f"token ids must be between 0 and {shape.vocabulary - 1}")
+        if job.adapter is not None and job.adapter not in self.adapters:
+            raise InvalidInputError(f"there is no adapter named {job.adapter!r}")
+        room, asked = min(shape.context_tokens, capacity) - length, job.sampling.max_tokens
+        constraint = None if job.grammar is None else self._grammars.compile(job.grammar)
+        return Ticket(job, listener, room if asked is None else min(asked, room), constraint)
+
+    def add(self, ticket: Ticket) -> None:
+        self._add_sample(ticket, 0)
+
+    def abort(self, ticket: Ticket, error: Exception | None = None) -> None:
+        """End what is left of a job, and tell its listener if there is an error."""
+        was_live = bool(ticket.requests)
+        for request in list(ticket.requests):
+            self._retire(request)
+        if error and was_live:
+            ticket.listener(Failed(error))
+
+    def abort_all(self, error: Exception) -> None:
+        for ticket, _ in list(self._replies.values()):
+            self.abort(ticket, error)
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        self.leases.expire()
+        if not (plan := self.scheduler.plan()):
+            return
+        try:
+            logits = self.backend.logits(Batch.of([span for _, span in plan]))
+            self.scheduler.advance(plan)
+            self._computed += sum(len(span.tokens) for _, span in plan)
+            self._sample([request for request, span in plan if span.sampled], logits)
+        except Exception as error:  # such as a GPU out of memory: the jobs outside this step go on
+            logger.exception("a step failed")
+            self._abort_plan(plan, error)
+
+    def stats(self) -> Stats:
+        return Stats(
+            tokens_reused=self._reused,
+            tokens_computed=self._computed,
+            tokens_generated=self._generated,
+            tokens_evicted=self.cache.tokens_evicted,
+            preemptions=self.scheduler.preemptions,
+            pages_total=self.cache.pool.total,
+            pages_used=self.cache.pool.total - self.cache.pool.free,
+            pages_leased=self.leases.pages,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+        )
+
+    def _add_sample(self, ticket: Ticket, sample: int) -> None:
+        job = ticket.job
+        request = Request(Namespace(job.tenant, job.salt, job.adapter), list(job.tokens))
+        sampler = Sampler(job.sampling, sample, job.tokens, ticket.constraint and ticket.constraint.copy())
+        self._replies[request] = (
+            ticket,
+            Reply(sample, sampler, self._pieces, self.template.end_tokens, ticket.max_tokens),
+        )
+        ticket.requests.append(request)
+        self.scheduler.add(request)
+
+    def _sample(self, requests: list[Request], logits: Tensor) -> None:
+        if not requests:
+            return
+        replies = [self._replies[request][1] for request in requests]
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logprobs = [
+            row.log_softmax(-1) if reply.wants_logprobs else None
+            for row, reply in zip(logits, replies, strict=True)
+        ]
+        tokens = choose(logits, [reply.sampler for reply in replies])
+        for request, token, row in zip(requests, tokens, logprobs, strict=True):
+            if request in self._replies:
+                ticket, reply = self._replies[request]
+                try:
+                    self._continue(ticket, request, reply.extend(token, row))
+                except ReprefixError as error:
+                    self.abort(ticket, error)
+
+    def _continue(self, ticket: Ticket, request: Request, events: list[Event]) -> None:
+        if not ticket.started:
+            self._start(ticket, request)
+        for event in events:
+            if isinstance(event, Finished):
+                self._retire(request)
+            elif isinstance(event, Token):
+                request.tokens.append(event.token)
+                self._generated += 1
+            ticket.listener(event)
+
+    def _start(self, ticket: Ticket, request: Request) -> None:
+        """The prompt is computed: lease it, and let the other samples reuse it."""
+        assert request.holding and request.reused is not None
+        job, ticket.started = ticket.job, True
+        self.cache.publish(request.holding, request.tokens)
+        self.leases.hit(request.namespace, request.tokens)
+        asked = sorted(job.leases, key=lambda lease: lease.tokens)
+        leased = tuple(
+            lease for lease in asked if self.leases.grant(request.namespace, request.tokens, lease)
+        )
+        self._reused += request.reused
+        for sample in range(1, job.sampling.n):
+            self._add_sample(ticket, sample)
+        ticket.listener(Started(len(request.tokens), request.reused, leased))
+
+    def _retire(self, request: Request) -> None:
+        ticket, _ = self._replies.pop(request)
+        ticket.requests.remove(request)
+        self.scheduler.remove(request)
+
+    def _abort_plan(self, plan: Plan, error: Exception) -> None:
+        for request, _ in plan:
+            if request in self._replies:
+                self.abort(self._replies[request][0], error)

@@ -1,0 +1,61 @@
+"""Chooses the device, the number type and the backend for a model, and sizes its cache."""
+
+from pathlib import Path
+
+import torch
+
+from reprefix.engine.backend import Backend
+from reprefix.engine.batching import Batch, Span
+from reprefix.engine.network import Network, Shape, load_model, read_config
+from reprefix.engine.options import EngineOptions
+from reprefix.errors import InvalidInputError
+from reprefix.sizes import format_bytes
+
+
+def load_backend(folder: Path, options: EngineOptions) -> Backend:
+    config = read_config(folder)
+    shape, device = Shape.of(config), _device(options.device)
+    kind, dtype = _choose(shape, device, options.dtype, config.dtype)
+    backend = kind(Network(load_model(folder, dtype)), shape, device, dtype)
+    _allocate(backend, backend.default_budget() if options.cache_memory is None else options.cache_memory)
+    # The first batch compiles the kernels or reads them from disk.
+    backend.clear_page(0)
+    backend.logits(Batch.of([Span([0, 0], 0, [0], sampled=True)]))
+    return backend
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        raise InvalidInputError(f"cannot use the device {name!r}: {error}") from error
+    return device
+
+
+def _choose(
+    shape: Shape, device: torch.device, asked: str, stored: torch.dtype | None
+) -> tuple[type[Backend], torch.dtype]:
+    """On a CPU, `auto` never rounds the stored weights."""
+    if device.type == "cuda":
+        return Backend, torch.bfloat16 if asked == "auto" else getattr(torch, asked)
+    if device.type == "cpu" and (asked == "bfloat16" or (asked == "auto" and stored == torch.bfloat16)):
+        from reprefix.engine.cpu.backend import PackedBackend, can_pack
+
+        if can_pack(shape):
+            return PackedBackend, torch.bfloat16
+    return Backend, torch.float32 if asked == "auto" else getattr(torch, asked)
+
+
+def _allocate(backend: Backend, budget: int) -> None:
+    if budget < backend.page_bytes:
+        page = format_bytes(backend.page_bytes)
+        raise InvalidInputError(
+            f"a cache of {format_bytes(budget)} is too small: one page of this model takes {page}"
+        )
+    try:
+        backend.allocate(budget // backend.page_bytes)
+    except (MemoryError, RuntimeError) as error:
+        raise InvalidInputError(
+            f"{backend.device} has no room for a cache of {format_bytes(budget)}"
+        ) from error
