@@ -29,9 +29,9 @@ def listen(host: str, port: int) -> socket.socket:
         raise InvalidInputError(f"cannot listen on {host} port {port}: {error.strerror}") from error
 
 
-def url_of(listener: socket.socket) -> str:
-    """Where a client on this machine reaches the socket."""
-    host, port, *_ = listener.getsockname()
+def url_of(address: tuple[Any, ...]) -> str:
+    """Where a client on this machine reaches a socket's address."""
+    host, port, *_ = address
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -56,7 +56,7 @@ async def serving(app: web.Application, listener: socket.socket, **options: Any)
         await runner.setup()
         try:
             await web.SockSite(runner, listener, backlog=1024).start()
-            yield url_of(listener)
+            yield url_of(listener.getsockname())
         finally:
             await runner.cleanup()
 

@@ -1,0 +1,1 @@
+"""`reprefix serve`: the OpenAI, Anthropic and Gemini APIs in front of the engine."""
