@@ -86,6 +86,7 @@ class Generation:
     schema: Document | None = None  # the JSON schema that the reply's text must follow
     sampling: Sampling = field(default_factory=Sampling)  # with max_tokens 0, the request only warms
     thinking: bool | None = None  # None leaves it to the model's template
+    thinking_tokens: int | None = None  # a budget for reasoning
     effort: str | None = None
     stream: bool = False
     salt: str = ""

@@ -39,3 +39,7 @@ class Receipt(Struct, frozen=True, kw_only=True, gc=False):
     speed: str | None = None
     inference_geo: str | None = None
     error: str | None = None  # the provider's message, from an error body or an error event
+
+    @property
+    def output_tokens(self) -> int:
+        return (self.usage and self.usage.output) or 0

@@ -33,6 +33,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     producer: str  # "exchange", "litellm", "claude-code" and so on
     fidelity: Fidelity
     request: Request | None = None
+    markers_lost: bool = False  # the request may have had markers that the log does not show
     receipt: Receipt = Receipt()
     model: str = ""  # as the reply names it, else as the request does
     provider: str = ""  # as the log names it: "anthropic", "bedrock", "openai"

@@ -150,15 +150,14 @@ def har(record: Document) -> Outcome:
 
 
 def batch(record: Document) -> Outcome:
-    """A line of a batch's input file or of its results, for OpenAI, Anthropic or Gemini."""
-    result = record.get("result") or record.get("response")
-    url = "/v1/messages" if "params" in record else label(record.get("url"))
+    """A line of a batch's input file, for OpenAI, Anthropic or Gemini."""
     body = document(record.get("body") or record.get("params") or record.get("request"))
-    reply = document(dig(result, "message") or dig(result, "body") or result)
-    outcome = call("batch", url, body, read_receipt(reply), dig(result, "status_code"))
-    if isinstance(outcome, str):
-        return outcome if body else FAILED
-    return replace(outcome, batch=True, call_id=label(record.get("custom_id"), record.get("key")))
+    if not body:
+        return "a batch's result (give its input file)"
+    outcome = call(
+        "batch", "/v1/messages" if "params" in record else label(record.get("url")), body, Receipt()
+    )
+    return outcome if isinstance(outcome, str) else replace(outcome, batch=True)
 
 
 def bare(record: Document) -> Outcome:
@@ -168,6 +167,8 @@ def bare(record: Document) -> Outcome:
         receipt = replace(receipt, usage=read_usage(record), error=None)
     body = record if detect("", record) else {}
     if not body and receipt.usage is None:
+        if "error" in record:
+            return FAILED
         raise InvalidInputError("not a record of any known log")
     outcome = call("body" if body else "usage", "", body, receipt)
     return outcome if isinstance(outcome, str) else replace(outcome, start=_time(record))

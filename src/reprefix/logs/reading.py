@@ -20,6 +20,7 @@ from reprefix.formats import FORMATS, encode
 from reprefix.logs.entry import Entry, Origin, Tally
 from reprefix.logs.files import STDIN, Value, agent_folders, decode_line, find_files, open_log, values
 from reprefix.logs.producers import Reader, records
+from reprefix.logs.raw_bodies import pair_files
 
 __all__ = ["Logs", "agent_folders", "reread"]
 
@@ -32,8 +33,9 @@ _PARALLEL_FROM_BYTES = 32 << 20  # below this, starting workers costs more than 
 class _Kept(NamedTuple, Generic[Item]):
     item: Item
     order: float  # its start, or that of the entry before it
-    call: tuple[str, str]  # its producer and call id
-    detail: tuple[bool, bool, int]  # of two records of one call, the one with more is kept
+    producer: str
+    call_id: str
+    detail: tuple[float, ...]  # of two records of one call, the one with more is kept
     truncated: bool
 
 
@@ -48,7 +50,14 @@ class Logs:
             self.tally.other_files += others
             for file in found:
                 files.setdefault(Path(file).resolve(), file)
-        self._sizes = {file: 0 if file == STDIN else Path(file).stat().st_size for file in files.values()}
+        self._responses = pair_files(files.values())
+        joined = set(self._responses.values())
+        self.tally.add(Tally(files=len(joined), records=len(joined), merged=len(joined)))
+        self._sizes = {
+            file: 0 if file == STDIN else Path(file).stat().st_size
+            for file in files.values()
+            if file not in joined
+        }
         self.total_bytes = sum(self._sizes.values())
 
     def __enter__(self) -> Self:
@@ -68,13 +77,13 @@ class Logs:
         for found, tally in self._read(condense, progress or (lambda _: None)):
             self.tally.add(tally)
             for kept in found:
-                key = kept.call if kept.call[1] else len(calls)
+                key = kept.call_id or len(calls)
                 self.tally.merged += key in calls
-                if key not in calls or kept.detail >= calls[key].detail:
+                if key not in calls or kept.detail > calls[key].detail:
                     calls[key] = kept
         self.tally.entries = len(calls)
         self.tally.truncated = sum(kept.truncated for kept in calls.values())
-        self.tally.producers.update(kept.call[0] for kept in calls.values())
+        self.tally.producers.update(kept.producer for kept in calls.values())
         return [kept.item for kept in sorted(calls.values(), key=lambda kept: kept.order)]
 
     def _read(
@@ -90,11 +99,12 @@ class Logs:
             or not forks
             or not all(map(_is_file, self._sizes))
         ):
-            yield from (read(file, progress) for file in self._sizes)
+            yield from (read(file, self._responses.get(file), progress) for file in self._sizes)
             return
         # Workers forked from one server share its hash seed.
         with ProcessPoolExecutor(workers, multiprocessing.get_context("forkserver")) as pool:
-            for size, result in zip(self._sizes.values(), pool.map(read, self._sizes), strict=True):
+            results = pool.map(read, self._sizes, map(self._responses.get, self._sizes))
+            for size, result in zip(self._sizes.values(), results, strict=True):
                 progress(size)
                 yield result
 
@@ -121,26 +131,35 @@ def _is_file(path: str) -> bool:
 
 
 def _read_file(
-    spool: str, condense: Callable[[Entry], Item], file: str, progress: Progress | None = None
+    spool: str,
+    condense: Callable[[Entry], Item],
+    file: str,
+    response_file: str | None,
+    progress: Progress | None = None,
 ) -> tuple[list[_Kept[Item]], Tally]:
     found: list[_Kept[Item]] = []
-    reading, order = _Reading(file, spool), 0.0
+    reading, order = _Reading(file, Reader(file, response_file), spool), 0.0
     for entry in reading.entries(progress):
         order = order if entry.start is None else entry.start
-        output = entry.usage.output or 0 if entry.usage else 0
-        detail = (entry.request is not None, entry.usage is not None, output)
-        call = (entry.producer, entry.call_id)
-        found.append(_Kept(condense(entry), order, call, detail, entry.fidelity == "truncated"))
+        receipt, cut = entry.receipt, entry.fidelity == "truncated"
+        detail = (
+            bool(receipt.usage),
+            bool(entry.request),
+            receipt.output_tokens,
+            bool(receipt.verdict),
+            -order,
+        )
+        found.append(_Kept(condense(entry), order, entry.producer, entry.call_id, detail, cut))
     return found, reading.tally
 
 
 class _Reading:
     """One pass over one file."""
 
-    def __init__(self, file: str, spool: str) -> None:
+    def __init__(self, file: str, reader: Reader, spool: str) -> None:
         self.tally = Tally(files=1)
         self._file, self._name = file, "standard input" if file == STDIN else file
-        self._reader = Reader(file)
+        self._reader = reader
         self._spool_folder = spool
         self._spool: IO[bytes] | None = None
         self._stack = ExitStack()

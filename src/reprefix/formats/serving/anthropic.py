@@ -68,7 +68,8 @@ def read_count(body: Document, url: str) -> Generation:
         tool_choice=checked_choice(_tool_choice(fields.child("tool_choice")), tools, ("tool_choice",)),
         schema=_schema(output, "format") or _schema(fields, "output_format"),
         sampling=read_sampling(fields, {"stop": "stop_sequences"}, stop=fields.strings("stop_sequences")),
-        thinking=thinking != "disabled",
+        thinking=None if thinking == "adaptive" else thinking == "enabled",
+        thinking_tokens=_budget(fields.child("thinking")) if thinking == "enabled" else None,
         effort=output.get("effort", str),
         stream=bool(fields.get("stream", bool)),
         salt=fields.get("cache_salt", str) or "",
@@ -80,6 +81,12 @@ def read_count(body: Document, url: str) -> Generation:
     output.finish()
     fields.finish("system", "cache_control", *_HARMLESS)
     return generation
+
+
+def _budget(thinking: Fields) -> int:
+    if (tokens := thinking.need("budget_tokens", int)) < 1:
+        raise thinking.invalid("budget_tokens", "must be positive")
+    return tokens
 
 
 def _parts(fields: Fields, marks: Marks) -> Iterator[tuple[Role, Part]]:

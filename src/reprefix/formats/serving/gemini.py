@@ -53,12 +53,15 @@ def read(body: Document, url: str) -> Generation:
     config = fields.child("generationConfig")
     thinking = config.child("thinkingConfig")
     budget, level = thinking.get("thinkingBudget", int), thinking.get("thinkingLevel", str)
-    shown = thinking.get("includeThoughts", bool)
+    thinking.get("includeThoughts", bool)
+    if budget is not None and budget < 0:  # the model decides
+        budget = None
     generation = replace(
         read_prompt(fields, request.model),
         schema=_response_schema(config),
         sampling=_sampling(config),
-        thinking=budget != 0 if budget is not None else True if level or shown else None,
+        thinking=None if budget is None else budget > 0,
+        thinking_tokens=budget or None,
         effort=level and level.lower(),
         stream=request.stream,
         salt=fields.get("cacheSalt", str) or "",

@@ -93,7 +93,8 @@ def read_schema(form: Fields) -> Document | None:
 
 
 def thinks(effort: str | None) -> bool | None:
-    return None if effort is None else effort != "none"
+    """Any effort but none is a hint, which a model that cannot reason is free to pass over."""
+    return False if effort == "none" else None
 
 
 def spell_score(score: Scored, alternatives: bool = True) -> Document:
