@@ -36,9 +36,15 @@ class Entry(Struct, frozen=True, gc=False):
     pushed_out_at: float  # how many tokens will have been stored in all when a bounded cache drops it
 
 
-class Outcome(Struct, frozen=True, gc=False):
+class Plan(Struct, frozen=True, gc=False):
     usage: Usage
     hit: int  # the position read, or -1; for a cache without markers, a position in `Chain.finest`
+    writes: Markers
+
+
+class Outcome(Struct, frozen=True, gc=False):
+    usage: Usage
+    hit: int
     write: Write
 
 
@@ -69,8 +75,8 @@ class Cache:
         return next((at for at in reversed(range(len(chain))) if self.is_live(chain.names[at], now)), -1)
 
     def peek(self, chain: Chain, now: float, markers: Markers | None = None) -> Usage:
-        """What `send` would bill. This changes nothing."""
-        return self._serve(chain, now, chain.markers if markers is None else markers)[0]
+        """What `send` would bill."""
+        return self.plan(chain, now, markers).usage
 
     def send(
         self,
@@ -80,27 +86,34 @@ class Cache:
         readable_after_s: float = READABLE_AFTER_S,
     ) -> Outcome:
         """Serve a request that starts at `now`. `markers`, if given, replace the client's own."""
-        usage, hit, writes = self._serve(chain, now, chain.markers if markers is None else markers)
-        write = Write(now + readable_after_s)
-        self._stored_tokens += usage.fresh if chain.outline.blocks else usage.all_written
-        if chain.outline.blocks:
-            self._store_prefixes(chain, now, hit, write)
-        else:
-            self._store_breakpoints(chain, now, hit, writes, write)
-        return Outcome(usage, hit, write)
+        plan = self.plan(chain, now, markers)
+        return Outcome(plan.usage, plan.hit, self.commit(chain, now, plan, readable_after_s))
 
-    def _serve(self, chain: Chain, now: float, markers: Markers) -> tuple[Usage, int, Markers]:
+    def plan(self, chain: Chain, now: float, markers: Markers | None = None) -> Plan:
+        """The first half of `send`, which changes nothing."""
         if chain.outline.blocks:
-            return *self._match_prefix(chain, now), {}
+            return Plan(*self._match_prefix(chain, now), {})
+        markers = chain.markers if markers is None else markers
         names, writes = chain.names, breakpoints(chain, markers)
         hits = (at for at in _lookups(chain, markers) if self.is_live(names[at], now))
-        hit = next(hits, -1)
-        paid_to = hit
-        if chain.rules.matching == "message-ends" and _last_long(chain, writes) >= 0:
+        hit = paid_to = next(hits, -1)
+        last_long = _last_long(chain, writes)
+        if chain.rules.matching == "message-ends" and last_long >= 0:
             # OpenAI bills again what a longer write covers and only a shorter entry holds.
             held = (at for at in (hit, *hits) if at >= 0 and self._is_long(chain, at))
-            paid_to = hit if (long := next(held, -1)) >= _last_long(chain, writes) else long
-        return self._bill(chain, hit, paid_to, writes), hit, writes
+            paid_to = hit if (long := next(held, -1)) >= last_long else long
+        return Plan(self._bill(chain, hit, paid_to, last_long, writes), hit, writes)
+
+    def commit(self, chain: Chain, now: float, plan: Plan, readable_after_s: float) -> Write:
+        """The second half: renew what was read and store what was written."""
+        write = Write(now + readable_after_s)
+        if chain.outline.blocks:
+            self._stored_tokens += plan.usage.fresh
+            self._store_prefixes(chain, now, plan.hit, write)
+        else:
+            self._stored_tokens += plan.usage.all_written
+            self._store_breakpoints(chain, now, plan.hit, plan.writes, write)
+        return write
 
     def _match_prefix(self, chain: Chain, now: float) -> tuple[Usage, int]:
         names, tokens = chain.finest
@@ -110,9 +123,9 @@ class Cache:
         read = read if read >= chain.rules.minimum_tokens else 0
         return Usage(fresh=chain.total - read, read=read), hit
 
-    def _bill(self, chain: Chain, hit: int, paid_to: int, writes: Markers) -> Usage:
+    def _bill(self, chain: Chain, hit: int, paid_to: int, last_long: int, writes: Markers) -> Usage:
         """Each token past the hit is billed once, at the longest lifetime that covers it."""
-        read, last_long = self._length(chain, hit), _last_long(chain, writes)
+        read = self._length(chain, hit)
         long_end = chain.tokens[last_long] if last_long > paid_to else 0
         long = max(0, long_end - self._length(chain, paid_to))
         end = max(read, long_end, chain.tokens[max(writes)] if writes and max(writes) > hit else 0)

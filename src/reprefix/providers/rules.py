@@ -43,6 +43,7 @@ class Rules(msgspec.Struct, frozen=True, eq=False, kw_only=True, forbid_unknown_
     block_tokens: Annotated[int, msgspec.Meta(ge=1)] = 1
     best_effort: bool = False
     keeps_thinking: bool = True
+    binds_thinking: bool = False
     settings: dict[str, Literal["tools", "system", "messages"]] = {}  # what each setting voids, from where
     defaults: _Table = {}  # values that equal leaving the setting out
     capacity_tokens: _Positive = math.inf

@@ -1,0 +1,91 @@
+"""Why a prefix that the same cache had been sent before was not read from it."""
+
+from functools import partial
+
+from reprefix.diagnosis.causes import Miss, format_duration
+from reprefix.diagnosis.history import Known, Visit
+from reprefix.providers import Cache, Chain
+from reprefix.providers.cache import Entry, breakpoints
+
+LEAST_TOKENS = 100  # a smaller loss is within the error of the estimates
+_LEAST_UNMARKED = 512  # a tail that is left unmarked behind a hit is a fault from this length on
+
+
+def is_material(lost: int, chain: Chain, share: float = 0.02, least: int = LEAST_TOKENS) -> bool:
+    rounding = 2 * chain.rules.block_tokens if chain.outline.blocks else 0
+    return lost >= max(least + rounding, share * chain.total)
+
+
+def unread_prefix(cache: Cache, chain: Chain, visit: Visit, known: Known, read: int) -> Miss | None:
+    """Call this before the request is sent to the cache."""
+    if known.earlier is None or known.tokens - read < LEAST_TOKENS:
+        return None
+    rules, pause_s = chain.rules, visit.time - known.earlier.time
+    miss = partial(Miss, lost_tokens=known.tokens - read, earlier=known.earlier.index)
+    asked = bool(chain.markers or chain.outline.message_ends)
+    if known.tokens < rules.minimum_tokens:
+        detail = f"About {known.tokens:,} tokens repeat, and this model caches from {rules.minimum_tokens:,}."
+        meant = (
+            chain.markers and chain.total < rules.minimum_tokens
+        ) or known.tokens >= rules.minimum_tokens / 4
+        return miss(cause="below_minimum", detail=detail) if meant else None
+    if not is_material(known.tokens - read, chain):
+        return None
+    if not asked and not chain.outline.blocks:
+        return miss(cause="no_breakpoint", detail="The request has no cache marker.")
+    position, entry = _nearest_entry(cache, chain, known)
+    if entry and is_material(lost := min(entry.tokens, known.tokens) - read, chain):
+        if entry.expires_at < visit.time:
+            pause_s = visit.time - entry.expires_at + entry.ttl_s
+            detail = expiry_detail(pause_s, entry.ttl_s)
+            return miss(cause="expired", lost_tokens=lost, detail=detail, pause_s=pause_s)
+        if visit.time < entry.write.readable_at:
+            detail = "The reply to the request that was writing it had not begun."
+            return miss(cause="concurrent_write", lost_tokens=lost, detail=detail)
+        if not cache.is_live(chain.finest[0][position], visit.time):
+            return miss(
+                cause="evicted", lost_tokens=lost, detail="More was stored since than the cache holds."
+            )
+        if later := [at for at in breakpoints(chain, chain.markers) if at > position]:
+            gap = min(later) - position
+            detail = f"It lies {gap} blocks before the next marker, which checks {rules.lookback}."
+            return miss(cause="lookback_exceeded", lost_tokens=lost, detail=detail)
+    if chain.outline.blocks or pause_s > rules.longest.seconds:
+        return None
+    if read and not is_material(known.tokens - read, chain, 0.1, _LEAST_UNMARKED):
+        return None
+    return miss(
+        cause="breakpoint_misplaced",
+        detail=f"About {known.tokens:,} tokens repeat, with no entry at their end.",
+    )
+
+
+def refused_hit(
+    chain: Chain, visit: Visit, known: Known, predicted: int, read: int, per_minute: int
+) -> Miss | None:
+    """The model of the cache gave a hit that the provider did not."""
+    rules, lost = chain.rules, min(predicted, known.tokens) - read
+    share = 0.1 if not read else 0.5 if rules.best_effort else 0.25  # a hit that is a little short is no miss
+    if known.earlier is None or not is_material(lost, chain, share):
+        return None
+    miss = partial(Miss, lost_tokens=lost, earlier=known.earlier.index)
+    if per_minute > rules.overflow_per_minute:
+        return miss(
+            cause="routed_elsewhere",
+            detail=f"Past about {rules.overflow_per_minute:g} requests a minute on one prefix and key, "
+            "the provider spreads them over more machines.",
+            remedy="Spread this prefix over several values of prompt_cache_key. `reprefix proxy` does so.",
+        )
+    if rules.provider == "self-hosted" and (others := visit.index - known.earlier.index - 1):
+        return miss(cause="evicted", detail=f"Requests in between: {others:,}.")
+    return miss(cause="unexplained")
+
+
+def expiry_detail(pause_s: float, ttl_s: float) -> str:
+    return f"It was last used {format_duration(pause_s)} before, and lasts {format_duration(ttl_s)}."
+
+
+def _nearest_entry(cache: Cache, chain: Chain, known: Known) -> tuple[int, Entry | None]:
+    names = chain.finest[0]
+    entries = ((at, cache.entry(names[at])) for at in range(known.position, -1, -1))
+    return next((found for found in entries if found[1]), (-1, None))

@@ -1,0 +1,51 @@
+"""All that diagnosis keeps of a request. It reads the text again only to explain a miss."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from zlib import crc32
+
+from msgspec import Struct
+
+from reprefix.chat.request import Request
+from reprefix.chat.usage import Usage
+from reprefix.providers.outline import Outline
+
+SKETCHED_BYTES = 400  # a shorter segment is compared by its id alone
+_SAMPLES, _END_BYTES, _PHRASE_BYTES = 6, 160, 16
+_SPACING = b" \t\r\n\\nrt"  # with the letters of its JSON escapes
+_STOPS = bytes.maketrans(b"};?\x82", b"....")  # 0x82 ends the ideographic full stop
+
+
+class Observation(Struct, frozen=True, kw_only=True, gc=False):
+    outline: Outline
+    sketches: tuple[tuple[int, tuple[int, ...]], ...]  # (segment, fingerprints), for finding similar text
+    model: str
+    tenant: str = ""
+    host: str = ""
+    start: float | None = None
+    ttft_s: float | None = None
+    usage: Usage | None = None  # as logged
+    markers_kept: bool = True  # False where the log may have dropped the markers
+    text_kept: bool = True  # False where it cut long strings
+
+
+def sketches(request: Request, outline: Outline) -> tuple[tuple[int, tuple[int, ...]], ...]:
+    """Sketch the long segments that an application assembles: those before any reply, and after the last."""
+    sizes, replies = outline.segments.sizes, outline.replies
+    first, last = replies.find(1), replies.rfind(1)
+    assembled: Sequence[int] = range(outline.segments.starts[1], len(sizes) if first < 0 else first)
+    if last >= 0:
+        assembled = [*assembled, *(i for i in range(last + 1, len(sizes)) if not outline.runs[i])]
+    return tuple(
+        (index, _fingerprints(request.segments[index].identity))
+        for index in assembled
+        if sizes[index] >= SKETCHED_BYTES and request.segments[index].kind != "image"
+    )
+
+
+@lru_cache(maxsize=32)
+def _fingerprints(text: bytes) -> tuple[int, ...]:
+    """Its two ends, then the phrases of least checksum. Similar texts share some, whatever their spacing."""
+    squeezed = text.translate(_STOPS, _SPACING)
+    phrases = {crc32(phrase) for phrase in squeezed.split(b".") if len(phrase) >= _PHRASE_BYTES}
+    return crc32(squeezed[:_END_BYTES]), crc32(squeezed[-_END_BYTES:]), *sorted(phrases)[:_SAMPLES]
