@@ -12,6 +12,7 @@ import msgspec
 from reprefix.chat.generation import Image, Part, Reasoning, Text, Tool, ToolCall, ToolResult, Turn
 from reprefix.prefix import digest
 from reprefix.templates.calls import GENERIC
+from reprefix.templates.files import TextFiles
 from reprefix.templates.vocabulary import Vocabulary
 
 Message = dict[str, Any]
@@ -22,6 +23,7 @@ GENERIC_TOOLS = (
     'To call one, write:\n<tool_call>\n{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
 )
 GENERIC_RESULT = ("<tool_response>", "</tool_response>")
+NUDGE = "What does this result tell us?"  # without it, the smallest models repeat their call for ever
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other
 
@@ -31,8 +33,8 @@ class Transcriber:
     """With a `probe`, the result differs from the plain one just after that part or tool."""
 
     vocabulary: Vocabulary
+    files: TextFiles
     knows_tools: bool  # otherwise tools, calls and results are spelled out as text
-    takes_images: bool
     probe: Part | Tool | None = None
 
     def transcribe(self, turns: Sequence[Turn], tools: Sequence[Tool]) -> tuple[list[Message], list[Message]]:
@@ -66,7 +68,7 @@ class Transcriber:
             if are_results:
                 opening, closing = GENERIC_RESULT
                 results = [piece for turn in run for piece in (opening, *self._pieces(turn.parts), closing)]
-                spoken.append((Turn("user", ()), results))
+                spoken.append((Turn("user", ()), results + [NUDGE] * self.files.is_small))
             else:
                 spoken += [(turn, self._pieces(turn.parts) + self._spelled_calls(turn)) for turn in run]
         if definitions:
@@ -90,7 +92,7 @@ class Transcriber:
         return message
 
     def _content(self, pieces: Pieces) -> str | list[Message]:
-        if not self.takes_images:
+        if not self.files.takes_images:
             return "\n".join(map(str, pieces))
         blocks: list[Message] = []
         for is_text, run in groupby(pieces or [""], lambda piece: isinstance(piece, str)):
@@ -122,13 +124,16 @@ class Transcriber:
         return arguments | {self.vocabulary.secret: 0} if call is self.probe else arguments
 
 
-def alternating(turns: Sequence[Turn]) -> list[Turn]:
+def alternating(messages: Sequence[Message]) -> list[Message]:
     """For templates that take only users and assistants, by turns: the system speaks as the user."""
-    merged: list[Turn] = []
-    for turn in turns:
-        role = "user" if turn.role == "system" else turn.role
-        earlier = merged.pop().parts if merged and merged[-1].role == role != "tool" else ()
-        merged.append(Turn(role, earlier + turn.parts, turn.name))
+    merged: list[Message] = []
+    for message in messages:
+        message = message | {"role": "user"} if message["role"] == "system" else dict(message)
+        if merged and merged[-1]["role"] == message["role"] != "tool" and "tool_calls" not in merged[-1]:
+            earlier = merged.pop()["content"]
+            gap = "\n" if isinstance(earlier, str) else [{"type": "text", "text": "\n"}]
+            message["content"] = earlier + gap + message["content"]
+        merged.append(message)
     return merged
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from reprefix.chat.generation import Generation
 from reprefix.errors import InvalidInputError
-from reprefix.templates.calls import CallSyntax
+from reprefix.templates.calls import GENERIC, CallSyntax
 from reprefix.templates.schemas import Schema, narrow
 
 MAX_CALLS = 32
@@ -56,7 +56,7 @@ def outline_reply(
         syntax=syntax if generation.tools else None,
         tools=tools,
         must_call=choice.mode == "required",
-        max_calls=MAX_CALLS if choice.parallel else 1,
+        max_calls=MAX_CALLS if choice.parallel and not (is_small and syntax is GENERIC) else 1,
         schema=None if generation.schema is None else narrow(generation.schema, budget, strict=True),
         lead=lead,
     )

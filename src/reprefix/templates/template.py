@@ -129,28 +129,25 @@ class Template:
             raise UnsupportedError("a prefilled reply cannot be held to a schema or a forced tool call")
 
     def _text(self, generation: Generation, probe: Part | Tool | None = None) -> str:
-        try:
-            return self._apply(generation, generation.turns, probe)
-        except InvalidInputError:
-            return self._apply(generation, alternating(generation.turns), probe)
-
-    def _apply(self, generation: Generation, turns: Sequence[Turn], probe: Part | Tool | None) -> str:
         secret = self._vocabulary.secret
-        transcriber = Transcriber(self._vocabulary, bool(self._syntax), self._files.takes_images, probe)
-        messages, tools = transcriber.transcribe(turns, generation.tools)
-        chat = self._tool_chat if tools else self._chat
+        transcriber = Transcriber(self._vocabulary, self._files, bool(self._syntax), probe)
+        messages, tools = transcriber.transcribe(generation.turns, generation.tools)
+        if generation.prefill:
+            messages[-1]["content"] += (
+                [{"type": "text", "text": secret}] if self._files.takes_images else secret
+            )
         settings = {"enable_thinking": generation.thinking, "reasoning_effort": generation.effort}
-        options = self._vocabulary.escape(
-            {name: value for name, value in settings.items() if value is not None}
-        )
-        if not generation.prefill:
-            return chat.render(messages, tools, **options)
-        ending = [{"type": "text", "text": secret}] if self._files.takes_images else secret
-        messages[-1]["content"] += ending
-        text, found, _ = chat.render(messages, tools, reply=False, **options).rpartition(secret)
-        if not found:
+        options = {
+            name: self._vocabulary.escape(value) for name, value in settings.items() if value is not None
+        }
+        chat = self._tool_chat if tools else self._chat
+        try:
+            text = chat.render(messages, tools, reply=not generation.prefill, **options)
+        except InvalidInputError:
+            text = chat.render(alternating(messages), tools, reply=not generation.prefill, **options)
+        if generation.prefill and secret not in text:
             raise UnsupportedError("this model's chat template cannot continue a prefilled reply")
-        return text
+        return text.rpartition(secret)[0] if generation.prefill else text
 
     def _thought(self, generation: Generation, text: str) -> Thought | None:
         if not self._thought_tags or generation.prefill:
@@ -158,9 +155,7 @@ class Template:
         opening, closing = self._thought_tags
         if text.rstrip().endswith(closing):
             return None
-        return Thought(
-            opening, closing, text.rstrip().endswith(opening), getattr(generation, "thinking_tokens", None)
-        )
+        return Thought(opening, closing, text.rstrip().endswith(opening), generation.thinking_tokens)
 
 
 def _within(text: str, max_characters: int) -> str:
