@@ -73,13 +73,13 @@ def test_sixteen_cold_requests_compute_their_prefix_once():
 
 
 def test_requests_in_flight_share_pages():
-    books = Books(pages=20)
+    books = Books(pages=30)
     for index in range(8):
         books.add([7] * 640 + [100 + index], output=30)
     for _ in range(10):
         books.step()
     assert len(books.scheduler.running) == 8
-    assert books.cache.pool.free == 20 - 10 - 8
+    assert books.cache.pool.free == 30 - 10 - 8
 
 
 def test_a_whole_hit_leaves_one_token_to_compute():

@@ -77,7 +77,7 @@ class _PlainStep:
     ) -> Tensor:
         kv = self.kv[:, layer]
         kv[self.pages, :, :, self.offsets] = torch.stack((key, value), dim=2)
-        queries = query.split([len(span.tokens) for span in self.batch.spans])
+        queries = torch.split(query, [len(span.tokens) for span in self.batch.spans])
         attended = []
         for span, table, rows in zip(self.batch.spans, self.tables, queries, strict=True):
             gathered = kv[table[: pages_for(span.end)]].permute(2, 1, 0, 3, 4).flatten(2, 3)

@@ -113,6 +113,7 @@ class PagedCache:
 
     def _make_room(self, pages: int) -> bool:
         while self.pool.free < pages:
-            if not self.evict(PAGE_TOKENS):
+            if not (leaf := self.tree.oldest()):
                 return False
+            self.evict(leaf[-PAGE_TOKENS:].count(leaf[-1]))  # its last page, and no more
         return True

@@ -37,7 +37,7 @@ class Pieces:
     def _spell(self, token: int) -> bytes:
         # Decoders drop the space that opens a text, so read the token where it follows another.
         once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-        name = self._tokenizer.id_to_token(token)
+        name = self._tokenizer.id_to_token(token) or ""
         if "\ufffd" not in once:
             return str(twice[len(once) :]).encode()
         if match := _BYTE_FALLBACK.fullmatch(name):

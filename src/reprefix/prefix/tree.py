@@ -150,6 +150,10 @@ class PrefixTree(Generic[Value]):
         self._size -= len(dropped)
         return dropped
 
+    def oldest(self) -> Sequence[Value]:
+        """The values of the leaf that `evict` would shorten next."""
+        return next(iter(self._idle)).values if self._idle else ()
+
     def values(self) -> Iterator[Value]:
         return (value for node in self._nodes() for value in node.values)
 

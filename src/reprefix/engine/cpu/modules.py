@@ -101,7 +101,7 @@ class PackedLinear(nn.Module):
         operands, out = _empty(*rows.shape), torch.empty(len(rows), len(self._packed.bias))
         normalize(rows, _NO_NORM, 0.0, operands)
         self._packed.apply(operands, SET, out.numpy())
-        return out[:, : self._outputs].unflatten(0, x.shape[:-1])
+        return torch.unflatten(out[:, : self._outputs], 0, x.shape[:-1])
 
 
 class FusedLayer(nn.Module):

@@ -56,7 +56,7 @@ class Packer:
             weight, bias = weight[order], bias[order]
         if padding := -len(weight) % WIDTH:
             weight, bias = pad(weight, (0, 0, 0, padding)), pad(bias, (0, padding))
-        pairs = weight.contiguous().view(torch.int32).unflatten(0, (-1, WIDTH)).transpose(1, 2)
+        pairs = weight.contiguous().view(torch.int32).view(len(weight) // WIDTH, WIDTH, -1).transpose(1, 2)
         if len(self._rest) < pairs.numel():
             self._rest = aligned((max(pairs.numel(), _BLOCK_BYTES // 4),), np.int32)
         panels, self._rest = self._rest[: pairs.numel()].reshape(pairs.shape), self._rest[pairs.numel() :]
