@@ -1,0 +1,1 @@
+"""Sums to do beforehand: KV memory, cost, and hit rate by capacity."""
