@@ -14,7 +14,7 @@ CLAUDE, GPT = "claude-sonnet-4-6", "gpt-5.6"
 
 @dataclass(frozen=True)
 class Call:
-    """Calls with one time are sent together. `ideal` is the request as a careful client would have built it."""
+    """Calls with one time are sent together. `ideal` is the request as a careful client would build it."""
 
     time: float
     body: dict

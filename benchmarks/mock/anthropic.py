@@ -1,4 +1,4 @@
-"""Anthropic's Messages API. Where its docs are silent, this takes the reading that is dearer for the caller."""
+"""Anthropic's Messages API. Where its docs are silent, this takes the dearer reading."""
 
 import json
 
@@ -68,7 +68,7 @@ def _check(body, ttls):
         raise RefusedError(f"A maximum of 4 blocks with cache_control may be provided. Found {len(ttls)}.")
     if ttls != sorted(ttls):
         raise RefusedError(
-            "cache_control.ttl: a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block."
+            "a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block."
         )
     if body.get("max_tokens") == 0 and (
         body.get("stream")
@@ -92,7 +92,7 @@ def bill(body, key, entries, now):
         )
     ]
     result = Bill(prompt.tokens, read=hits[-1].tokens if hits else 0)
-    # Only the longest hit and the marked prefixes are renewed, and none gets a lifetime that was not paid for.
+    # Only the longest hit and the marked prefixes are renewed, for the lifetime that was paid for.
     for prefix in hits[-1:] + marked:
         if prefix.tokens > result.read:
             ttl = prefix.ttl

@@ -28,6 +28,7 @@ class Prompt(list):
     """The prefixes of one request, shortest first."""
 
     def __init__(self, *scope):
+        self._characters = 0
         self._state = hashlib.sha256(json.dumps(scope).encode())
 
     def mix(self, *settings):
@@ -37,10 +38,9 @@ class Prompt(list):
         is_text = isinstance(block.get("text"), str)
         content = block["text"] if is_text else json.dumps(block, separators=(",", ":"))
         self._state.update(f"{role}:{len(content)}:{content}".encode(errors="surrogatepass"))
-        tokens, position = (self[-1].tokens, self[-1].position) if self else (0, 0)
-        self.append(
-            Prefix(self._state.digest(), tokens + len(content) // 4, position + (not same_position), ttl)
-        )
+        self._characters += len(content)
+        position = self[-1].position if self else 0
+        self.append(Prefix(self._state.digest(), self._characters // 4, position + (not same_position), ttl))
 
     @property
     def tokens(self):

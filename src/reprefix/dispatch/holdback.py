@@ -7,7 +7,7 @@ Invariant: `_writers` holds only the prefixes of leads that have not ended.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 DEFAULT_WAIT_S = 5.0
@@ -18,9 +18,9 @@ class HoldBack:
 
     def __init__(self, max_wait_s: float = DEFAULT_WAIT_S) -> None:
         self._max_wait_s = max_wait_s
-        self._writers: dict[bytes, asyncio.Future[bool]] = {}
+        self._writers: dict[Hashable, asyncio.Future[bool]] = {}
 
-    async def wait(self, prefixes: Sequence[bytes]) -> float:
+    async def wait(self, prefixes: Sequence[Hashable]) -> float:
         """Wait while another request is writing one of `prefixes`. Returns the seconds waited.
 
         The wait ends at once if that request fails or leaves, and never outlasts the limit.
@@ -36,7 +36,7 @@ class HoldBack:
         return waited
 
     @contextmanager
-    def lead(self, prefixes: Iterable[bytes]) -> Iterator[Callable[[], None]]:
+    def lead(self, prefixes: Iterable[Hashable]) -> Iterator[Callable[[], None]]:
         """Hold back the requests that share `prefixes`. Call the yielded function when the response begins.
 
         Leaving the block without that call counts as failure.
@@ -56,5 +56,5 @@ class HoldBack:
         finally:
             end(False)
 
-    def _writer_of(self, prefixes: Sequence[bytes]) -> "asyncio.Future[bool] | None":
+    def _writer_of(self, prefixes: Sequence[Hashable]) -> "asyncio.Future[bool] | None":
         return next(filter(None, map(self._writers.get, reversed(prefixes))), None)

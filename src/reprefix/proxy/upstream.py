@@ -13,6 +13,7 @@ from yarl import URL
 from reprefix.chat.request import Request
 from reprefix.errors import InvalidInputError
 from reprefix.web.gate import is_loopback
+from reprefix.web.statuses import RefusedError
 
 CONNECT_TIMEOUT_S = 10.0
 ANTHROPIC = "https://api.anthropic.com"
@@ -130,3 +131,15 @@ def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
     """The headers that are meant for the other end, not for this connection."""
     local = _HOP_BY_HOP.union(headers.get("connection", "").lower().replace(",", " ").split())
     return CIMultiDict([(name, value) for name, value in headers.items() if name.lower() not in local])
+
+
+def failure_of(error: Exception) -> RefusedError:
+    """Why no reply began. aiohttp's own messages can quote the URL, and so a key."""
+    match error:
+        case TimeoutError():
+            return RefusedError(504, "the upstream did not answer in time")
+        case aiohttp.ClientConnectorError():
+            return RefusedError(502, f"cannot connect to {error.host}:{error.port}: {error.os_error}")
+        case aiohttp.ClientConnectionError():
+            return RefusedError(502, "the upstream closed or reset the connection before it replied")
+    return RefusedError(502, "the upstream's reply was cut short or is not valid HTTP")

@@ -1,0 +1,144 @@
+"""Chooses how far a request writes, for how long, and where its few markers go. Costs are in plain tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from reprefix.placement.reuse import Stake
+from reprefix.providers import Cache, Chain, Lifetime
+from reprefix.providers.cache import reach
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What the client has settled already."""
+
+    fixed: Mapping[int, float]  # its markers, and the provider's own one if that must stay
+    room: int  # how many more the provider takes
+    longest: Lifetime  # that this API sells
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    added: Mapping[int, Lifetime]
+    automatic: bool  # whether the marker that OpenAI places by itself stays on
+
+
+class Chooser:
+    """The decision for one request. Positions are -1 where there is none."""
+
+    def __init__(self, chain: Chain, stakes: Sequence[Stake], terms: Terms, cache: Cache, now: float) -> None:
+        self._chain, self._stakes, self._terms = chain, stakes, terms
+        self._rules = rules = chain.rules
+        self._longest = terms.longest.seconds / rules.default.seconds
+        self._rebills = rules.matching == "message-ends"
+        self._hit = cache.longest(chain, now)
+        self._long_hit = _longest_lasting(chain, cache, self._hit, now)
+        self._covered = max((self._hit, *terms.fixed))
+        self._fixed_long = max((at for at, s in terms.fixed.items() if s > rules.default.seconds), default=-1)
+        # Anthropic refuses a long marker after a short one.
+        shorts = [at for at, seconds in terms.fixed.items() if seconds <= rules.default.seconds]
+        self._long_limit = len(chain) if self._rebills else min(shorts, default=len(chain))
+
+    def choose(self) -> Choice:
+        end, long_end = self._best_ends()
+        chain, terms = self._chain, self._terms
+        own = chain.outline.message_ends[-1:]
+        unmarkable_hit = self._hit >= 0 and not chain.outline.markable[self._hit]
+        automatic = any(at == end or at in terms.fixed or unmarkable_hit for at in own)
+        placed = {*terms.fixed, *(own if automatic else ())}
+        wanted = [at for at in (end, long_end) if at >= 0]
+        if not self._finds_hit({*placed, *wanted}, automatic):
+            wanted.insert(0, self._hit)
+        # Markers short of the last one cost nothing, and keep shorter entries alive for other requests.
+        wanted += [self._long_hit, *self._by_size(max(end, self._covered))]
+        if long_end in own and long_end not in terms.fixed:
+            placed.discard(long_end)
+        free = [
+            at for at in dict.fromkeys(wanted) if at >= 0 and chain.outline.markable[at] and at not in placed
+        ]
+        long_to = max(long_end, self._long_hit, self._fixed_long)
+        return Choice(
+            {
+                at: terms.longest if at <= long_to and at < self._long_limit else self._rules.default
+                for at in free[: max(0, terms.room - automatic)]
+            },
+            automatic,
+        )
+
+    def _best_ends(self) -> tuple[int, int]:
+        """How far to write, and how far for the longer lifetime, for the greatest expected saving."""
+        saved = self._savings()
+        end = max(saved, key=saved.__getitem__)
+        best, ends = saved[end], (end, -1)
+        grows = not self._rebills and any(
+            s.kind == "end" and s.position <= max(end, self._covered) for s in self._stakes
+        )
+        for stake in self._stakes:
+            at = stake.position
+            if max(self._hit, self._fixed_long) < at < self._long_limit and at not in self._terms.fixed:
+                further = max((p for p in saved if p >= at), key=saved.__getitem__, default=end)
+                if at <= self._covered:
+                    further = end
+                if (total := saved[further] + self._longer_saving(stake, grows)) > best:
+                    best, ends = total, (further, at)
+        return ends
+
+    def _savings(self) -> dict[int, float]:
+        """The expected saving from writing up to each stake, for the default lifetime."""
+        write, read = self._rules.default.write, self._rules.read
+        open_stakes = [stake for stake in self._stakes if stake.position > self._covered]
+        chances = [stake.odds.soon(self._longest) for stake in open_stakes]
+        saved, total, start = {-1: 0.0}, 0.0, self._covered
+        for index, stake in enumerate(open_stakes):
+            chance = max(chances[index:])  # a prefix returns whenever a longer one does
+            total += self._between(start, stake.position) * (chance * (write - read) - (write - 1))
+            saved[start := stake.position] = total
+        return saved
+
+    def _longer_saving(self, stake: Stake, grows: bool) -> float:
+        """What the longer lifetime, up to this stake, is expected to save beyond its premium."""
+        rules, long = self._rules, self._terms.longest
+        paid_from = max(self._hit, self._fixed_long)
+        bought = self._between(paid_from, stake.position)
+        cost = bought * (long.write - rules.default.write)
+        if self._rebills:
+            cost += self._between(self._long_hit, paid_from) * (long.write - rules.read)
+        exposed = self._between(max(self._long_hit, self._fixed_long), stake.position)
+        if not grows or (
+            stake.kind == "fork"
+            and self._stakes[-1].position > stake.position
+            and not self._stakes[-1].proven
+        ):
+            # Each read renews the entry, so what counts is whether its reads end in a pause or for good.
+            return stake.odds.late_after_lapse(self._longest) * exposed * (long.write - rules.read) - cost
+        # Any later turn can protect the whole conversation for the premium on its own few tokens. As with
+        # restocking, buying is right once the risk run since the last purchase has come to the price.
+        turns = max(1.0, exposed / (2 * bought or 1))
+        risk = stake.odds.late_next(self._longest) * exposed * (rules.default.write - rules.read)
+        return risk * turns - cost
+
+    def _finds_hit(self, markers: set[int], automatic: bool) -> bool:
+        if self._hit < 0 or self._hit in markers:
+            return True
+        if self._rebills:
+            return automatic and self._hit in self._chain.outline.message_ends[-self._rules.lookback :]
+        return any(self._hit in reach(self._chain, at) for at in markers if at > self._hit)
+
+    def _by_size(self, end: int) -> list[int]:
+        """The stakes up to `end`, first those that add most to the one before."""
+        positions = [stake.position for stake in self._stakes if stake.position <= end]
+        added = dict(zip(positions, map(self._between, [-1, *positions], positions), strict=True))
+        return sorted(added, key=added.__getitem__, reverse=True)
+
+    def _between(self, start: int, end: int) -> int:
+        tokens = self._chain.tokens
+        return (tokens[end] if end >= 0 else 0) - (tokens[start] if start >= 0 else 0)
+
+
+def _longest_lasting(chain: Chain, cache: Cache, hit: int, now: float) -> int:
+    """The last position with a live entry of the longer lifetime."""
+    for position in range(hit, -1, -1):
+        entry = cache.entry(chain.names[position])
+        if entry and entry.ttl_s > chain.rules.default.seconds and entry.expires_at >= now:
+            return position
+    return -1

@@ -1,0 +1,119 @@
+"""The placement policy, as the proxy and the forecast both run it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Any
+
+from msgspec.structs import replace
+
+from reprefix import formats
+from reprefix.chat.request import Document, Request
+from reprefix.formats.documents import dig
+from reprefix.formats.segments import TTLS
+from reprefix.placement.keys import Keys
+from reprefix.placement.markers import Chooser, Terms
+from reprefix.placement.prewarm import is_prewarm
+from reprefix.placement.reuse import Reuse, Stake
+from reprefix.providers import Cache, Chain, Markers
+from reprefix.providers.cache import breakpoints
+
+MAX_ENTRIES = 60_000
+_WORTH_WAITING_TOKENS = 512
+
+Listener = Callable[[Chain, Markers, float], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    body: Document  # the request's own, if nothing is to change
+    chain: Chain
+    markers: Markers  # the client's and ours
+    stakes: Sequence[Stake] = ()
+    changes: dict[str, Any] = field(default_factory=dict)  # as the log gives them
+
+
+class Placer:
+    """`cache` is what we believe the providers hold. `listeners` hear what another proxy can `replay`."""
+
+    def __init__(self) -> None:
+        self.cache = Cache(MAX_ENTRIES)
+        self.listeners: list[Listener] = []
+        self._reuse = Reuse()
+        self._keys = Keys()
+
+    def place(self, request: Request, chain: Chain, tenant: str, now: float) -> Placement:
+        """Decide for a request that is about to leave, and learn from it."""
+        rules = chain.rules
+        untouched = Placement(request.body, chain, chain.markers)
+        # Of a prompt that continues stored state we see only the tail; a client's own ping is not reuse.
+        if not len(chain) or chain.outline.stored_state or is_prewarm(request):
+            return untouched
+        if request.format in rules.marker_formats:
+            return self._mark(request, chain, now)
+        takes_key = rules.key == "routes" and isfinite(rules.overflow_per_minute)
+        takes_key &= request.format in ("chat", "responses") and "prompt_cache_key" not in request.settings
+        if takes_key and chain.total >= rules.minimum_tokens:
+            changes = {"prompt_cache_key": self._keys.choose(request, chain, tenant, now)}
+            return Placement(request.body | changes, chain, {}, changes=changes)
+        return untouched
+
+    def cold_writes(self, placement: Placement, now: float) -> list[int]:
+        """The prefixes that this request writes and that another would do well to wait for."""
+        chain = placement.chain
+        warm = self.cache.peek(chain, now, placement.markers).read or 0
+        names, tokens = chain.finest
+        first = bisect_left(tokens, max(warm + _WORTH_WAITING_TOKENS, chain.rules.minimum_tokens))
+        if chain.rules.matching == "prefix":
+            return [] if chain.outline.stored_state else names[first:]
+        return [names[at] for at in breakpoints(chain, placement.markers) if at >= first]
+
+    def confirm(self, placement: Placement, sent_at: float) -> None:
+        """The provider has begun to answer, so what the request wrote can be read."""
+        self.cache.send(placement.chain, sent_at, placement.markers, readable_after_s=0)
+        for listener in self.listeners:
+            listener(placement.chain, placement.markers, sent_at)
+
+    def replay(self, chain: Chain, markers: Markers, sent_at: float) -> None:
+        """Learn from a request that another proxy sent."""
+        if chain.rules.marker_formats and len(chain) and not chain.outline.stored_state:
+            self._reuse.see(chain, sent_at)
+        self.cache.send(chain, sent_at, markers, readable_after_s=0)
+
+    def _mark(self, request: Request, chain: Chain, now: float) -> Placement:
+        options = dig(request.body, "prompt_cache_options") or {}
+        automatic = chain.outline.message_ends[-1:]
+        # A client that has placed its markers knows its traffic: past them, only evidence makes us write.
+        stakes = self._reuse.see(chain, now, hopeful=bool(automatic) or not request.markers)
+        opted_out = options.get("mode") == "explicit" and not request.markers
+        if not stakes or opted_out:
+            return Placement(request.body, chain, chain.markers)
+        asked = dict.fromkeys(automatic if options.keys() & {"mode", "ttl"} else (), chain.outline.ttl_s)
+        rules = chain.rules
+        longest = rules.default if request.format == "chat" else rules.longest
+        terms = Terms(asked | chain.markers, rules.max_markers - len(request.markers), longest)
+        choice = Chooser(chain, stakes, terms, self.cache, now).choose()
+
+        style = formats.FORMATS[request.format].marker_style
+        assert style
+        body = formats.mark(request, {at: TTLS[style][each.name] for at, each in choice.added.items()})
+        changes: dict[str, Any] = {}
+        if choice.added:
+            changes["markers"] = {
+                request.segments[at].path: choice.added[at].name for at in sorted(choice.added)
+            }
+        if automatic and not choice.automatic:
+            changes["mode"] = "explicit"
+            body = body | {"prompt_cache_options": options | {"mode": "explicit"}}
+            chain = in_explicit_mode(chain)
+        markers = chain.markers | {at: lifetime.seconds for at, lifetime in choice.added.items()}
+        return Placement(body, chain, markers, stakes, changes)
+
+
+def in_explicit_mode(chain: Chain) -> Chain:
+    """The same prompt without the marker that OpenAI places by itself."""
+    chain = copy(chain)
+    chain.outline = replace(chain.outline, message_ends=())
+    return chain
