@@ -68,7 +68,7 @@ _FIXES: Mapping[Cause, str] = {
     "model_changed": "Each model has its own cache. Keep a conversation on one model, and hand side tasks to "
     "another in a conversation of their own.",
     "expired": "Ask for a longer lifetime if there is one, or run `reprefix proxy --keep-warm`.",
-    "concurrent_write": "Send one request first and the rest when its reply begins, as `reprefix proxy` does.",
+    "concurrent_write": "Send one request, then the rest when its reply begins, as `reprefix proxy` does.",
     "no_breakpoint": _PLACE_A_MARKER,
     "breakpoint_misplaced": _PLACE_A_MARKER,
     "lookback_exceeded": "Keep a marker where the last request ended, or let `reprefix proxy` place it.",
@@ -92,6 +92,7 @@ class Miss(Struct, frozen=True, kw_only=True, gc=False):
     offset: int | None = None  # of the first differing character, where the path leads to a text
     before: str | None = None  # the earlier request around that point
     after: str | None = None
+    break_tokens: int | None = None  # how far into the prompt that point lies
     pause_s: float | None = None  # since the entry's last use, where it had expired
     remedy: str = ""  # replaces the cause's usual fix
 
@@ -104,4 +105,4 @@ def format_duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= length * (2 if unit == "days" else 1):
             return f"{round(seconds / length, 1):g} {unit}"
-    return f"{round(seconds, 2):g} s"
+    return f"{seconds:.2g} s"

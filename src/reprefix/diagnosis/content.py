@@ -139,7 +139,7 @@ def _listed(names: list[str]) -> str:
 def _swapped(old: Sequence[Segment], new: Sequence[Segment], at: int) -> bool:
     """Whether each request holds, further on, what the other has here."""
     return all(
-        any(segment.identity == here[at].identity for segment in there[at + 1 :])
+        any(segment.value == here[at].value for segment in there[at + 1 :])
         for here, there in ((old, new), (new, old))
     )
 
@@ -196,7 +196,10 @@ def _edits(old: str, new: str) -> list[tuple[str, str]]:
 
 def _looks_volatile(old: str, new: str, around: str) -> bool:
     dated = len(new) < _PASSAGE and any(map(str.isdigit, new)) and _DATE_IN_WORDS.search(around)
-    return bool(dated or (_VOLATILE.search(old) and _VOLATILE.search(new)))
+    spans = [span for span, other in ((old, new), (new, old)) if span not in other] or [
+        new
+    ]  # one, if inserted
+    return bool(dated) or all(map(_VOLATILE.search, spans))
 
 
 def _looks_like_a_name(span: str) -> bool:

@@ -20,6 +20,8 @@ from reprefix.providers.outline import SECTIONS, setting
 _LEAST_UNRELATED = 256  # tokens that two conversations must share for their difference to be a fault
 _LEAST_RETRIEVED = 1024  # the same in messages, where questions and passages overlap by chance
 _COMPARED_PAIRS = 64
+_RERENDERED = "The messages only grew, but the chat template renders the earlier ones differently."
+_KEEP_TURNS = "Use a chat template that renders a turn the same whatever follows it, and holds no clock."
 
 
 class Divergences:
@@ -64,7 +66,12 @@ class Divergences:
             {name for name, _ in set(new.outline.settings) ^ set(old.outline.settings)} & set(voids)
         )
         if not changed:
-            return None
+            rerendered = new.outline.tokens and like.common == len(old.outline.segments.ids)
+            return (
+                miss(cause="history_rewritten", detail=_RERENDERED, remedy=_KEEP_TURNS)
+                if rerendered
+                else None
+            )
         name = min(changed, key=lambda name: SECTIONS.index(voids[name]))
         was, now = (setting(self._load(each.index), name) for each in (like.earlier, visit))
         difference = first_difference(was, now, tuple(name.split("."))) or Difference(name, None, was, now)
@@ -89,17 +96,21 @@ class Divergences:
         steady = max(self._uses[segments.ids[at]], self._uses[old.outline.segments.ids[at]]) > 1
         change = describe(was, now, at, Circumstances(like.continues, steady, like.earlier.broke_at == at))
         visit.broke_at = at
+        head = (change.difference.offset or 0) / max(1, len(content_text(now[at]))) * segments.sizes[at]
         miss = Miss(
             cause=change.cause,
             lost_tokens=reusable - read,
             earlier=like.earlier.index,
             detail=change.detail,
             remedy=change.remedy,
+            break_tokens=start + round(head * scale),
         )
-        if change.cause in ("volatile_text", "content_changed") and not like.continues:
-            head = (change.difference.offset or 0) / max(1, len(content_text(now[at]))) * segments.sizes[at]
-            if (sum(shared) - head) * scale < LEAST_TOKENS:
-                miss = _with_varying_tail(miss, chain, now[at])
+        if (
+            change.cause in ("volatile_text", "content_changed")
+            and not like.continues
+            and (sum(shared) - head) * scale < LEAST_TOKENS
+        ):
+            miss = _with_varying_tail(miss, chain, now[at])
         return _at(miss, change.difference, new)
 
     @cached_property
@@ -141,12 +152,12 @@ def _shared_bytes(
     was: Sequence[Segment], now: Sequence[Segment], sizes: Sequence[int], at: int
 ) -> list[float]:
     """For each segment from `at` on, how much of it the earlier request holds too."""
-    same = {segment.identity for segment in was[at:]}
+    same = {segment.text or segment.identity for segment in was[at:]}
     by_place = {segment.location: segment for segment in was[at:]} | {now[at].location: was[at]}
     shared, pairs = [], 0
     for segment, size in zip(now[at:], sizes[at:], strict=True):
         old, share = by_place.get(segment.location), 0.0
-        if segment.identity in same or (old and old.value == segment.value):
+        if (segment.text or segment.identity) in same or (old and old.value == segment.value):
             share = 1.0
         elif old and segment.kind != "image" and (pairs := pairs + 1) <= _COMPARED_PAIRS:
             share = shared_share(content_text(old), content_text(segment))

@@ -25,10 +25,7 @@ def unread_prefix(cache: Cache, chain: Chain, visit: Visit, known: Known, read: 
     asked = bool(chain.markers or chain.outline.message_ends)
     if known.tokens < rules.minimum_tokens:
         detail = f"About {known.tokens:,} tokens repeat, and this model caches from {rules.minimum_tokens:,}."
-        meant = (
-            chain.markers and chain.total < rules.minimum_tokens
-        ) or known.tokens >= rules.minimum_tokens / 4
-        return miss(cause="below_minimum", detail=detail) if meant else None
+        return miss(cause="below_minimum", detail=detail) if _meant_to_be_cached(chain, known) else None
     if not is_material(known.tokens - read, chain):
         return None
     if not asked and not chain.outline.blocks:
@@ -83,6 +80,14 @@ def refused_hit(
 
 def expiry_detail(pause_s: float, ttl_s: float) -> str:
     return f"It was last used {format_duration(pause_s)} before, and lasts {format_duration(ttl_s)}."
+
+
+def _meant_to_be_cached(chain: Chain, known: Known) -> bool:
+    """A short prompt asks for caching, or its instructions repeat whole and are not far too short."""
+    minimum, messages = chain.rules.minimum_tokens, chain.outline.segments.starts[2]
+    if chain.markers and chain.total < minimum:
+        return True
+    return known.tokens >= max(minimum / 4, 0.9 * chain.tokens[messages - 1] if messages else 0)
 
 
 def _nearest_entry(cache: Cache, chain: Chain, known: Known) -> tuple[int, Entry | None]:

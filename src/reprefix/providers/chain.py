@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from reprefix.chat.request import Request
-from reprefix.providers.outline import SECTIONS, UNSEEN, Links, Outline, outline
+from reprefix.providers.outline import SECTIONS, UNSEEN, Links, Outline, outline, portable_id
 from reprefix.providers.rules import Rules
 
 
@@ -13,7 +13,8 @@ class Chain:
     """Position n is the prefix that ends with segment n. Requests that share its name share its entry.
 
     `scope` is whatever else separates caches: model, tenant and host. Tokens are estimates, scaled
-    to `prompt_tokens` where the whole prompt's count is known. Names are valid in this process only.
+    to `prompt_tokens` where the whole prompt's count is known. Names are valid in this process only, unless
+    they are `portable`.
     """
 
     def __init__(
@@ -22,14 +23,21 @@ class Chain:
         self.outline = outline
         self.rules = rules
         self.markers = dict(outline.markers)
-        self.total = prompt_tokens or estimate_tokens(sum(outline.segments.sizes), rules)
-        self._root = hash((scope, outline.key))
+        self.total = prompt_tokens or outline.tokens or estimate_tokens(sum(outline.segments.sizes), rules)
+        self.root = hash((scope, outline.key))
 
     @classmethod
     def of(
-        cls, request: Request, rules: Rules, scope: Hashable = "", prompt_tokens: int | None = None
+        cls,
+        request: Request,
+        rules: Rules,
+        scope: Hashable = "",
+        prompt_tokens: int | None = None,
+        portable: bool = False,
     ) -> "Chain":
-        return cls(outline(request, rules), rules, (request.model, scope), prompt_tokens)
+        identify = portable_id if portable else hash
+        root = identify(ascii((request.model, scope)).encode())
+        return cls(outline(request, rules, identify), rules, root, prompt_tokens)
 
     def __len__(self) -> int:
         return len(self.outline.segments.ids)
@@ -58,8 +66,8 @@ class Chain:
         for name, value in self.outline.settings:
             start = links.starts[SECTIONS.index(self.rules.settings[name])]
             if start < len(ids):
-                ids[start] = hash((ids[start], name, value))
-        name_so_far = self._root
+                ids[start] = hash((ids[start], value))
+        name_so_far = self.root
         return [name_so_far := name_so_far if id == UNSEEN else hash((name_so_far, id)) for id in ids]
 
     def _measure(self, links: Links) -> list[int]:

@@ -1,12 +1,13 @@
 """A request without its text: all that a provider's cache can tell about it.
 
-Ids are Python's keyed 64-bit hashes. They are fast, and mean nothing to another process:
-`reprefix.prefix.chain` makes the names that may leave this one.
+Ids are Python's keyed hashes, which are fast and mean nothing to another process. Ids that must leave this
+one come from `portable_id`.
 """
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -25,6 +26,9 @@ _RUNS = {"tool_call": 1, "tool_result": 2}
 _KEY_SETTINGS = ("prompt_cache_key", "cache_salt")
 _STORED_STATE = ("cachedContent", "previous_response_id", "conversation")
 _IDENTITY, _KIND, _ROLE, _MARKABLE = map(attrgetter, ("identity", "kind", "role", "markable"))
+
+
+Identify = Callable[[bytes], int]
 
 
 class Links(msgspec.Struct, frozen=True, gc=False):
@@ -51,12 +55,17 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     ]  # those that are part of the prefix and not at their default, hashed
     key: int  # the cache key or salt, hashed, or 0
     stored_state: bool  # the prompt continues something that only the provider holds
+    tokens: int | None = None  # the exact count, where `blocks` come from the real tokenizer
 
 
-def outline(request: Request, rules: Rules) -> Outline:
+def portable_id(data: bytes) -> int:
+    return int.from_bytes(sha256(data).digest()[:8], signed=True)
+
+
+def outline(request: Request, rules: Rules, identify: Identify = hash) -> Outline:
     segments, settings = request.segments, request.settings
     kinds, identities = list(map(_KIND, segments)), list(map(_IDENTITY, segments))
-    ids, sizes = array("q", map(hash, identities)), array("I", map(len, identities))
+    ids, sizes = array("q", map(identify, identities)), array("I", map(len, identities))
     starts = (0, _start_of(segments, 1), _start_of(segments, 2))
     for index, size in _media_sizes(segments, kinds):
         sizes[index] = size
@@ -72,7 +81,7 @@ def outline(request: Request, rules: Rules) -> Outline:
     explicit = _lookup(settings, "prompt_cache_options.mode") == "explicit"
     return Outline(
         segments=Links(ids, sizes, starts),
-        blocks=_blocks(identities, starts) if rules.matching == "prefix" else None,
+        blocks=_blocks(identities, starts, identify) if rules.matching == "prefix" else None,
         markable=bytes(map(_MARKABLE, segments)),
         replies=bytes(map("assistant".__eq__, map(_ROLE, segments))),
         runs=bytes(map(_RUNS.get, kinds, repeat(0))) if request.format != "converse" else bytes(len(kinds)),
@@ -81,8 +90,8 @@ def outline(request: Request, rules: Rules) -> Outline:
         if rules.matching == "message-ends" and not explicit
         else (),
         ttl_s=_unasked_ttl_s(settings, rules),
-        settings=_prefix_settings(settings, rules),
-        key=_key(settings) if rules.key != "ignored" else 0,
+        settings=_prefix_settings(settings, rules, identify),
+        key=_key(settings, identify) if rules.key != "ignored" else 0,
         stored_state=any(map(settings.get, _STORED_STATE)),
     )
 
@@ -98,7 +107,7 @@ def _start_of(segments: Sequence[Segment], section: int) -> int:
     return bisect_left(segments, section, key=lambda segment: SECTIONS.index(segment.section))
 
 
-def _blocks(identities: list[bytes], starts: tuple[int, ...]) -> Links:
+def _blocks(identities: list[bytes], starts: tuple[int, ...], identify: Identify) -> Links:
     blocks: list[bytes] = []
     block_starts = []
     for start, end in zip(starts, (*starts[1:], None), strict=True):
@@ -108,7 +117,7 @@ def _blocks(identities: list[bytes], starts: tuple[int, ...]) -> Links:
                 blocks.append(identity)
             else:
                 blocks += [identity[at : at + _BLOCK_BYTES] for at in range(0, len(identity), _BLOCK_BYTES)]
-    return Links(array("q", map(hash, blocks)), array("I", map(len, blocks)), tuple(block_starts))
+    return Links(array("q", map(identify, blocks)), array("I", map(len, blocks)), tuple(block_starts))
 
 
 def _media_sizes(segments: Sequence[Segment], kinds: list[str]) -> list[tuple[int, int]]:
@@ -186,18 +195,20 @@ def _unasked_ttl_s(settings: Mapping[str, Any], rules: Rules) -> float:
     return next(named, rules.default).seconds
 
 
-def _prefix_settings(settings: Mapping[str, Any], rules: Rules) -> tuple[tuple[str, int], ...]:
+def _prefix_settings(
+    settings: Mapping[str, Any], rules: Rules, identify: Identify
+) -> tuple[tuple[str, int], ...]:
     present = (name for name in rules.settings if name in settings or name.partition(".")[0] in settings)
     return tuple(
-        (name, hash(msgspec.json.encode(value)))
+        (name, identify(msgspec.json.encode((name, value))))
         for name in present
         if (value := _lookup(settings, name)) is not None and value != rules.defaults.get(name)
     )
 
 
-def _key(settings: Mapping[str, Any]) -> int:
+def _key(settings: Mapping[str, Any], identify: Identify) -> int:
     keys = list(map(settings.get, _KEY_SETTINGS))
-    return hash(repr(keys)) if any(keys) else 0
+    return identify(msgspec.json.encode(keys)) if any(keys) else 0
 
 
 def _lookup(fields: Any, path: str) -> Any:
