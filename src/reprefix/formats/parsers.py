@@ -10,7 +10,7 @@ from typing import Any
 
 from reprefix.chat.request import Document, Kind, Location, Section
 from reprefix.formats.documents import dig, encode, expect, without
-from reprefix.formats.segments import BlockTypes, Splitter
+from reprefix.formats.segments import BlockTypes, Splitter, flattened
 
 Parsed = tuple[Splitter, Document]
 """The segments and markers, and the settings."""
@@ -122,15 +122,16 @@ def chat(body: Document) -> Parsed:
 def _chat_message(split: Splitter, message: Any, at: Location) -> None:
     role = _role(message, at)
     section, content = _section(split, role), message.get("content")
-    if len(message) == 2:
-        split.content(section, role, (*at, "content"), [] if content is None else content, b"[]")
+    if len(message) == 2 and content is not None:
+        split.content(section, role, (*at, "content"), content, b"[]")
         return
     if reasoning := message.get("reasoning_content"):
         split.whole(section, role, "thinking", (*at, "reasoning_content"), reasoning)
     if content or (content is not None and role != "assistant"):
         speaker = [value for value in (message.get("name"), message.get("tool_call_id")) if value]
         split.content(section, role, (*at, "content"), content, encode(speaker))
-    for index, call in enumerate(expect(message.get("tool_calls") or [], list, (*at, "tool_calls"))):
+    calls = message.get("tool_calls")
+    for index, call in enumerate(expect(calls, list, (*at, "tool_calls")) if calls else ()):
         where = (*at, "tool_calls", index)
         split.whole(section, role, "tool_call", where, split.unmarked(expect(call, dict, where), where))
     if call := message.get("function_call"):
@@ -165,10 +166,11 @@ def _responses_item(split: Splitter, item: Document, at: Location) -> None:
     role, kind = _ITEMS.get(name, ("tool" if name.endswith("_output") else "assistant", "opaque"))
     plain = item
     if isinstance(item.get("output"), list):
-        item, plain = split.nested(item, "output", at)
+        item = split.nested(item, "output", at)
+        plain = flattened(item, "output")
     if kind != "opaque" and ("id" in plain or "status" in plain):
         plain = without(plain, "id", "status")  # bookkeeping that the model never reads
-    markable = kind == "tool_result" and bool(item.get("output"))
+    markable = kind == "tool_result" and isinstance(item.get("output"), str | list) and bool(item["output"])
     split.whole("messages", role, kind, at, item, markable, plain)
 
 
@@ -193,7 +195,10 @@ def gemini(body: Document) -> Parsed:
             declared = camel(name) == "functionDeclarations"
             for where, each in _one_or_many(value, (*at, name)) if declared else [((*at, name), value)]:
                 if each is not None:
-                    split.whole("tools", "", "tool", where, each, plain=each if declared else {name: each})
+                    definition = expect(each, dict, where)
+                    split.whole(
+                        "tools", "", "tool", where, definition, plain=None if declared else {name: each}
+                    )
     for name in ("systemInstruction", "system_instruction"):
         if body.get(name):
             _gemini_content(split, "system", body[name], (name,))

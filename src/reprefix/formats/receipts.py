@@ -66,22 +66,25 @@ def read_usage(usage: Any) -> Usage | None:
 
 
 def _anthropic(usage: Document) -> Usage | None:
+    counts = _anthropic_counts(usage)
     iterations = usage.get("iterations")
-    parts = [usage]
-    if isinstance(iterations, list):  # compaction is billed, yet left out of the top-level counts
-        parts += [part for part in iterations if dig(part, "type") == "compaction"]
+    for part in iterations if isinstance(iterations, list) else ():
+        if dig(part, "type") == "compaction":  # billed, yet left out of the top-level counts
+            more = _anthropic_counts(part)
+            counts = [
+                (ours or 0) + theirs if theirs else ours for ours, theirs in zip(counts, more, strict=True)
+            ]
+    return exclusive_usage(*counts)
 
-    def total(*keys: str) -> int | None:
-        counts = [found for part in parts if (found := count(dig(part, *keys))) is not None]
-        return sum(counts) if counts else None
 
-    return exclusive_usage(
-        total("input_tokens"),
-        total("cache_read_input_tokens"),
-        total("cache_creation_input_tokens"),
-        total("cache_creation", "ephemeral_1h_input_tokens"),
-        total("output_tokens"),
-    )
+def _anthropic_counts(usage: Document) -> list[int | None]:
+    return [
+        count(usage.get("input_tokens")),
+        count(usage.get("cache_read_input_tokens")),
+        count(usage.get("cache_creation_input_tokens")),
+        count(dig(usage.get("cache_creation"), "ephemeral_1h_input_tokens")),
+        count(usage.get("output_tokens")),
+    ]
 
 
 def _chat(usage: Document) -> Usage | None:
@@ -146,20 +149,21 @@ def _gemini(usage: Document) -> Usage | None:
 def read_receipt(reply: Document) -> Receipt:
     """What a reply or an error body of any API says about itself."""
     usage = reply.get("usage") or reply.get("usageMetadata") or reply.get("usage_metadata")
+    usage = usage if isinstance(usage, dict) else {}
     error = reply.get("error")
     return Receipt(
         id=text(reply.get("id"), reply.get("responseId")),
         model=text(reply.get("model"), reply.get("modelVersion"), reply.get("model_version")),
         usage=_named_cache(reply) or _with_timings(read_usage(usage), reply.get("timings")),
-        verdict=read_verdict(reply),
-        service_tier=text(reply.get("service_tier"), dig(usage, "service_tier"), dig(usage, "serviceTier")),
-        speed=text(dig(usage, "speed")),
-        inference_geo=text(dig(usage, "inference_geo")),
-        error=text(dig(error, "message"), error, dig(error, "type"), reply.get("message")),
+        verdict=_verdict(reply) if "diagnostics" in reply or "prompt_cache_diagnostics" in reply else None,
+        service_tier=text(reply.get("service_tier"), usage.get("service_tier"), usage.get("serviceTier")),
+        speed=text(usage.get("speed")),
+        inference_geo=text(usage.get("inference_geo")),
+        error=text(dig(error, "message"), error, dig(error, "type")) if error else text(reply.get("message")),
     )
 
 
-def read_verdict(reply: Document) -> Verdict | None:
+def _verdict(reply: Document) -> Verdict | None:
     if reason := dig(reply, "diagnostics", "cache_miss_reason"):
         name = text(dig(reason, "type"))
         return Verdict(name, count(reason.get("cache_missed_input_tokens"))) if name else None

@@ -30,6 +30,14 @@ def is_billing_line(text: Any) -> bool:
     return isinstance(text, str) and text.startswith(_BILLING_LINE)
 
 
+def flattened(block: Document, key: str) -> Document:
+    """The block with a lone inner text block as a string, which reads the same."""
+    inner = block[key]
+    if len(inner) == 1 and isinstance(text := dig(inner[0], "text"), str) and len(inner[0]) == 2:
+        return {**block, key: text}
+    return block
+
+
 class Splitter:
     def __init__(self, body: Document, types: BlockTypes) -> None:
         self.segments: list[Segment] = []
@@ -38,11 +46,16 @@ class Splitter:
         self._types = types
 
     def tools(self, tools: Any, at: Location) -> None:
+        add, markable = self.segments.append, "tool" in self._types
         for index, tool in enumerate(expect(tools or [], list, at)):
             where = (*at, index)
-            # A deferred tool stays out of the prefix until a search brings it into the conversation.
-            if not expect(tool, dict, where).get("defer_loading"):
-                self.whole("tools", "", "tool", where, self.unmarked(tool, where), "tool" in self._types)
+            if type(tool) is not dict:
+                expect(tool, dict, where)
+            if tool.get("defer_loading"):  # out of the prefix until a search brings it into the conversation
+                continue
+            if "cache_control" in tool or "prompt_cache_breakpoint" in tool:
+                tool = self.unmarked(tool, where)
+            add(Segment("tools", "", "tool", where, tool, encode(tool), markable))
 
     def whole(
         self,
@@ -75,6 +88,8 @@ class Splitter:
             where = (*at, index)
             if type(block) is not dict:
                 expect(block, dict, where)
+            if nests := type(block.get("content")) is list:
+                block = self.nested(block, "content", where)
             if "cache_control" in block or "prompt_cache_breakpoint" in block:
                 block = self.unmarked(block, where)
             name = block.get("type")
@@ -85,24 +100,18 @@ class Splitter:
                     continue
                 identity = b"%b%b=%b" % (opening, head, text.encode())
                 kind, markable = text_kind, markable and bool(text.strip())
-            elif type(block.get("content")) is list:
-                block, plain = self.nested(block, "content", where)
-                identity = opening + head + encode(plain)
             else:
-                identity = opening + head + encode(block)
+                identity = opening + head + encode(flattened(block, "content") if nests else block)
             add(Segment(section, role, kind, where, block, identity, markable))
             opening = b""
 
-    def nested(self, block: Document, key: str, at: Location) -> tuple[Document, Document]:
-        """A block with the markers taken off its inner blocks, and the same with a lone text as a string."""
+    def nested(self, block: Document, key: str, at: Location) -> Document:
+        """A block with the markers taken off its inner blocks."""
         inner = [
             self.unmarked(part, (*at, key, index)) if isinstance(part, dict) else part
             for index, part in enumerate(block[key])
         ]
-        block = {**block, key: inner}
-        if len(inner) == 1 and isinstance(text := dig(inner[0], "text"), str) and len(inner[0]) == 2:
-            return block, {**block, key: text}
-        return block, block
+        return {**block, key: inner}
 
     def unmarked(self, block: Document, at: Location) -> Document:
         """Take any marker off a block, and note it for the segment that is added next."""

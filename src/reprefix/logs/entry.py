@@ -20,7 +20,7 @@ class Origin(Struct, frozen=True, gc=False):
     """Where an entry stands in its log, and where `reread` finds its request again."""
 
     file: str
-    line: int  # from 1; in a file that is one document, the entry's number
+    line: int  # from 1; where records share a line or an envelope, the record's number
     store: str = ""
     offset: int = 0
     length: int = 0

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from reprefix.chat.request import Document
 from reprefix.chat.usage import Receipt
 from reprefix.errors import InvalidInputError
-from reprefix.formats import FORMATS, Meter, detect, read_receipt, read_usage
+from reprefix.formats import FORMATS, Meter, detect, mark, read_receipt, read_usage
 from reprefix.formats.documents import dig, without
 from reprefix.formats.receipts import count
+from reprefix.formats.segments import TTLS
 from reprefix.logs.entry import FAILED, NO_CALL, Entry, Outcome
 from reprefix.logs.fields import document, duration, embedded, label, moment
 
@@ -46,8 +47,11 @@ def call(producer: str, url: str, body: Document, receipt: Receipt, status: Any 
     failed = status is not None and status >= 400 and status != _CLIENT_LEFT
     if (failed or receipt.error) and receipt.usage is None:
         return FAILED
-    found = None if _COUNTS_TOKENS.search(url) else detect(url, body) or detect("", body)
-    if found is None and (receipt.usage is None or _COUNTS_TOKENS.search(url)):
+    found = detect(url, body)
+    if found is None and _COUNTS_TOKENS.search(url):
+        return NO_CALL
+    found = found or detect("", body)  # a gateway may have a path of its own
+    if found is None and receipt.usage is None:
         return NO_CALL
     request = found.parse(body, url) if found and body else None
     return Entry(
@@ -118,13 +122,39 @@ def exchange(record: Document) -> Outcome:
     )
     if isinstance(outcome, str):
         return outcome
-    return replace(
+    entry = replace(
         outcome,
         start=_time(record),
         ttft_s=duration(record.get("ttft_s")),
         tenant=label(record.get("tenant")),
         template=label(record.get("template")),
     )
+    return _as_forwarded(entry, document(record["proxy"])) if "proxy" in record else entry
+
+
+def _as_forwarded(entry: Entry, notes: Document) -> Entry:
+    """Our proxy logs the client's request and what it changed. The provider's cache met the changed one."""
+    if (held_s := duration(notes.get("held_s"))) and entry.start is not None:
+        entry = replace(
+            entry, start=entry.start + held_s, ttft_s=entry.ttft_s and duration(entry.ttft_s - held_s)
+        )
+    request = entry.request
+    if request is None or not notes.keys() & {"markers", "mode", "prompt_cache_key"}:
+        return entry
+    form, added = FORMATS[request.format], document(notes.get("markers"))
+    lifetimes = TTLS[form.marker_style] if form.marker_style else {}
+    ttls_s = {
+        index: lifetimes[label(added[path])]
+        for index, segment in enumerate(request.segments if added else ())
+        if segment.markable and label(added.get(path := segment.path)) in lifetimes
+    }
+    body = dict(mark(request, ttls_s))
+    if "prompt_cache_key" in notes:
+        body["prompt_cache_key"] = notes["prompt_cache_key"]
+    if "mode" in notes:
+        body["prompt_cache_options"] = document(body.get("prompt_cache_options")) | {"mode": notes["mode"]}
+    forwarded = replace(form.parse(body), model=request.model, stream=request.stream)
+    return replace(entry, request=forwarded, markers_lost="repairs" in notes)  # a repair moves the paths
 
 
 def har(record: Document) -> Outcome:

@@ -47,7 +47,10 @@ def elapsed(start: float | None, end: Any) -> float | None:
 
 def label(*candidates: Any) -> str:
     """The first candidate that names something."""
-    return next((str(value) for value in candidates if value and isinstance(value, str | int)), "")
+    for value in candidates:
+        if value and isinstance(value, (str, int)):
+            return str(value)
+    return ""
 
 
 def embedded(value: Any) -> Any:

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from reprefix.errors import InvalidInputError
 
-Stream: TypeAlias = "io.BufferedReader[Any]"
+Stream: TypeAlias = "io.BufferedReader[Any] | gzip.GzipFile"
 
 STDIN = "-"
 MAX_VALUE_BYTES = 512 << 20
@@ -68,7 +68,7 @@ def open_log(path: str) -> Iterator[tuple[Stream, Stream]]:
         stored = io.BufferedReader(source, _CHUNK)  # type: ignore[type-var]
         stack.callback(stored.detach)
         if stored.peek(2)[:2] == b"\x1f\x8b":
-            yield stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=stored), _CHUNK)), stored
+            yield stack.enter_context(gzip.GzipFile(fileobj=stored)), stored
         else:
             yield stored, stored
 
@@ -101,7 +101,7 @@ def decode_line(line: bytes) -> list[Any]:
     return found
 
 
-def _lines(stream: IO[bytes], offset: int) -> Iterator[Value]:
+def _lines(stream: Stream, offset: int) -> Iterator[Value]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_VALUE_BYTES), b""), 1):
         if len(line) == MAX_VALUE_BYTES:
             raise InvalidInputError(f"line {number} is longer than {MAX_VALUE_BYTES >> 20} MiB")
@@ -114,7 +114,7 @@ def _lines(stream: IO[bytes], offset: int) -> Iterator[Value]:
         offset += len(line)
 
 
-def _documents(stream: IO[bytes]) -> Iterator[Value]:
+def _documents(stream: Stream) -> Iterator[Value]:
     """Objects in a row or in a list, of which only one is held at a time."""
     reader = io.TextIOWrapper(stream, encoding="utf-8")
     text, position, line = "", 0, 1

@@ -163,6 +163,7 @@ class _Reading:
         self._spool_folder = spool
         self._spool: IO[bytes] | None = None
         self._stack = ExitStack()
+        self._line = 0  # of the last entry
 
     def entries(self, progress: Progress | None) -> Iterator[Entry]:
         try:
@@ -195,7 +196,8 @@ class _Reading:
             if isinstance(outcome, str):
                 self.tally.skipped[outcome] += 1
                 continue
-            line = value.line if alone else self.tally.records
+            line = value.line if alone and value.line > self._line else self.tally.records
+            self._line = value.line
             if alone and seekable and value.span:
                 yield replace(outcome, origin=Origin(self._file, line, self._file, *value.span))
             else:

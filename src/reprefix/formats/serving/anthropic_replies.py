@@ -3,6 +3,7 @@
 from typing import Any
 
 from reprefix.chat.request import Document
+from reprefix.formats.documents import dig
 from reprefix.formats.serving.replies import Block, Reply, Sample, event
 
 _ERROR_TYPES = {
@@ -54,6 +55,10 @@ class Message(Reply):
     def fail(self, status: int, message: str) -> bytes:
         return event(error(status, message), "error")
 
+    @property
+    def _shows_thinking(self) -> bool:
+        return bool(dig(self._body, "thinking", "display") != "omitted")
+
     def _totals(self) -> Document:
         usage = self.usage
         return {
@@ -76,7 +81,11 @@ class Message(Reply):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "reasoning":  # clients send back only thinking that has a signature
-            return {"type": "thinking", "thinking": block.text, "signature": block.id}
+            return {
+                "type": "thinking",
+                "thinking": block.text if self._shows_thinking else "",
+                "signature": block.id,
+            }
         name, arguments = block.name, block.arguments or {}
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": name, "input": arguments}
 
@@ -88,6 +97,8 @@ class Message(Reply):
         return _event("content_block_start", index=block.index, content_block=self._block(block) | unsigned)
 
     def _delta(self, sample: Sample, block: Block, text: str) -> bytes:
+        if block.kind == "reasoning" and not self._shows_thinking:
+            return b""
         kind, field = {
             "text": ("text_delta", "text"),
             "reasoning": ("thinking_delta", "thinking"),

@@ -70,6 +70,7 @@ def read(body: Document, url: str) -> Generation:
     for setting in fields.children("safetySettings"):
         setting.only("threshold", "OFF", "BLOCK_NONE", "HARM_BLOCK_THRESHOLD_UNSPECIFIED")
     config.only("responseModalities", [], ["TEXT"], ["text"])
+    thinking.finish()
     config.finish()
     fields.finish("model", "labels", "serviceTier", "store")
     return generation
@@ -88,7 +89,9 @@ def read_prompt(fields: Fields, model: str) -> Generation:
             raise content.invalid("parts", "must not be empty")
         parts += _parts(content, role)
     tools = tuple(_tools(fields))
-    calling = fields.child("toolConfig").child("functionCallingConfig")
+    config = fields.child("toolConfig")
+    calling = config.child("functionCallingConfig")
+    config.finish("includeServerSideToolInvocations")
     mode = _MODES.get((calling.get("mode", str) or "AUTO").upper()) or _MODES[calling.word("mode", _MODES)]
     choice = ToolChoice(mode, calling.strings("allowedFunctionNames") or None)
     checked = checked_choice(choice, tools, calling.at)
