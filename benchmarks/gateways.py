@@ -1,4 +1,4 @@
-"""Starts a gateway as a process of its own, in front of a loopback upstream."""
+"""Starts a gateway as a process of its own, in front of a loopback upstream, and yields its URL and id."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from benchmarks.traffic import CLAUDE
 
 
 @asynccontextmanager
-async def _running(command, health_path, environment=None):
+async def running(command, health_path, environment=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = ("--host", "127.0.0.1", "--port", str(port))
@@ -42,13 +42,12 @@ async def _until_healthy(process, url):
 
 
 def reprefix(upstream, *options):
-    """Yields the URL and the process id."""
-    return _running((sys.executable, "-m", "reprefix", "proxy", "--upstream", upstream, *options), "/health")
+    return running((sys.executable, "-m", "reprefix", "proxy", "--upstream", upstream, *options), "/health")
 
 
 @asynccontextmanager
 async def litellm(executable, upstream, rust=False):
-    """With its automatic caching on, and nothing fetched from elsewhere. Yields the URL."""
+    """With its automatic caching on, and nothing fetched from elsewhere."""
     model = {"model": f"anthropic/{CLAUDE}", "api_base": upstream, "api_key": "key"}
     config = {
         "model_list": [{"model_name": CLAUDE, "litellm_params": model}],
@@ -66,8 +65,5 @@ async def litellm(executable, upstream, rust=False):
     with TemporaryDirectory() as folder:
         path = Path(folder, "config.yaml")
         await asyncio.to_thread(path.write_text, json.dumps(config))
-        async with _running((executable, "--config", str(path)), "/health/liveliness", environment) as (
-            url,
-            _,
-        ):
-            yield url
+        async with running((executable, "--config", str(path)), "/health/liveliness", environment) as started:
+            yield started

@@ -27,7 +27,20 @@ def _amount(context: click.Context, option: click.Parameter, value: float) -> fl
 @click.option(
     "--port", default=8787, type=click.IntRange(0, 65535), metavar="PORT", help="0 is any free one."
 )
-@click.option("--upstream", "urls", multiple=True, metavar="URL", help="In place of each API's vendor.")
+@click.option(
+    "--upstream",
+    "urls",
+    multiple=True,
+    metavar="URL",
+    help="In place of each API's vendor. Repeat it for a fleet.",
+)
+@click.option(
+    "--state",
+    metavar="REDIS_URL",
+    envvar="REPREFIX_STATE",
+    show_envvar=True,
+    help="Share routing, placement and the keep-warm budget with other proxies.",
+)
 @click.option(
     "--hold-back",
     "hold_back_s",
@@ -59,7 +72,9 @@ def _amount(context: click.Context, option: click.Parameter, value: float) -> fl
     type=click.Path(dir_okay=False, path_type=Path),
     help="Append a JSON line for each exchange, for `reprefix audit`.",
 )
-def command(host: str, port: int, urls: tuple[str, ...], log: Path | None, **options: Any) -> None:
+def command(
+    host: str, port: int, urls: tuple[str, ...], log: Path | None, state: str | None, **options: Any
+) -> None:
     """Forward the Anthropic, OpenAI and Gemini APIs, and make their caches hit."""
     from reprefix.proxy.app import build_app
     from reprefix.proxy.forwarding import Options
@@ -67,5 +82,5 @@ def command(host: str, port: int, urls: tuple[str, ...], log: Path | None, **opt
     from reprefix.web.running import listen, run
 
     upstream = ", ".join(urls) or "Anthropic, OpenAI and Gemini"
-    app = build_app(launch(urls, Options(**options), log, click.echo), host)
+    app = build_app(launch(urls, Options(**options), log, click.echo, state), host)
     run(app, listen(host, port), lambda url: click.echo(_SET_UP.format(url=url, upstream=upstream)))
