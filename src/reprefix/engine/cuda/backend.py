@@ -1,0 +1,102 @@
+"""The fused backend: swaps the Triton kernels into a network, and replays small steps as CUDA graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprefix.engine.anatomy import dissect
+from reprefix.engine.backend import Backend
+from reprefix.engine.batching import Batch, Span, pages_for
+from reprefix.engine.cuda.attention import TILE_QUERIES
+from reprefix.engine.cuda.layer import FusedLayer
+from reprefix.engine.cuda.step import Room, TiledStep
+from reprefix.engine.cuda.tiling import Tiling
+from reprefix.engine.network import Network, Shape, Step
+from reprefix.engine.scheduler import MAX_RUNNING
+
+# Beyond these, the card takes longer over a kernel than Python does to launch the next.
+GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 769, 64))
+_TILES_PER_PROCESSOR = 2
+_PARTS_PER_ROW = 4  # a batch whose prefixes branch more often than this runs without a graph
+
+
+class FusedBackend(Backend):
+    """All graphs share their input, their output and their working memory, since one runs at a time."""
+
+    name = "fused"
+    step_tokens = 2048
+
+    def __init__(self, network: Network, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(network, shape, device, dtype)
+        layers = getattr(network.decoder, "layers", [])
+        for index in range(len(layers)):
+            if parts := dissect(layers[index]):
+                layers[index] = FusedLayer(parts)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._tile_rows = TILE_QUERIES // (shape.heads // shape.kv_heads)
+        self._wanted_tiles = -(-_TILES_PER_PROCESSOR * processors // shape.kv_heads)
+        self._graphs: dict[Room, torch.cuda.CUDAGraph] = {}
+        indices = self._room(GRAPH_ROWS[-1]).starts[-1] + MAX_RUNNING * pages_for(shape.context_tokens)
+        self._packed = torch.empty(indices, dtype=torch.int64, device=device)
+        self._logits = torch.empty((MAX_RUNNING, shape.vocabulary), dtype=dtype, device=device)
+        torch.cuda.empty_cache()  # the weights that were joined, which the cache may now use
+
+    def allocate(self, pages: int) -> None:
+        super().allocate(pages)
+        with torch.cuda.device(self.device):
+            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            # The largest goes first, so that the others fit in its memory.
+            rooms = [self._room(rows) for rows in reversed(GRAPH_ROWS)]
+            graphs = [(room, self._capture(room, pool, stream)) for room in rooms]
+        self._graphs = dict(reversed(graphs))
+
+    def logits(self, batch: Batch) -> Tensor:
+        with torch.cuda.device(self.device):
+            is_plain = not any(span.adapter for span in batch.spans)
+            replayed = self._replay(batch) if is_plain and len(batch.tokens) <= GRAPH_ROWS[-1] else None
+            return super().logits(batch) if replayed is None else replayed
+
+    def step(self, batch: Batch) -> Step:
+        tiling = self._tile(batch)
+        room = Room.of(batch, tiling)
+        return TiledStep(
+            self.kv, self.shape, room, torch.from_numpy(room.pack(batch, tiling)).to(self.device)
+        )
+
+    def _tile(self, batch: Batch) -> Tiling:
+        return Tiling.of(batch, self._tile_rows, self._wanted_tiles)
+
+    def _room(self, rows: int) -> Room:
+        spans, splits = min(rows, MAX_RUNNING), self._wanted_tiles
+        runs = 2 * (spans + rows // self._tile_rows)
+        return Room(rows, spans, runs + splits, _PARTS_PER_ROW * rows + min(rows, self._tile_rows) * splits)
+
+    def _replay(self, batch: Batch) -> Tensor | None:
+        tiling = self._tile(batch)
+        needed = Room.of(batch, tiling)
+        if not (room := next((room for room in self._graphs if room.holds(needed)), None)):
+            return None
+        self._upload(room, batch, tiling)
+        self._graphs[room].replay()
+        return self._logits[: needed.sampled].float()
+
+    def _upload(self, room: Room, batch: Batch, tiling: Tiling) -> None:
+        packed = torch.from_numpy(room.pack(batch, tiling))
+        self._packed[: len(packed)].copy_(packed)
+
+    def _capture(self, room: Room, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        # Kernels compile in a first run, outside the graph. No request holds a page yet.
+        batch, graph = Batch.of([Span([0], 0, [0], sampled=True)]), torch.cuda.CUDAGraph()
+        self._upload(room, batch, self._tile(batch))
+        with torch.cuda.stream(stream):
+            self._run(room)
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            self._run(room)
+        return graph
+
+    def _run(self, room: Room) -> None:
+        step = TiledStep(self.kv, self.shape, room, self._packed)
+        logits = self.network(self.embed(step.tokens), step.positions, step.sampled, step)
+        # Asked for as many rows as it has, the network gives them all, in order.
+        self._logits[: room.sampled] = logits[step.sampled] if room.sampled == room.rows else logits
