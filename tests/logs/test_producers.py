@@ -180,6 +180,13 @@ def test_a_call_is_counted_once_among_its_spans(read):
     )
 
 
+def test_a_prompt_cut_inside_its_json_is_counted_as_truncated(read):
+    cut = json.dumps(body("chat")["messages"])[:60]
+    entries, tally = read(span(**{"gen_ai.input.messages": cut}), observation({"input": 9}, input=cut))
+    assert [(entry.request, entry.usage.prompt) for entry in entries] == [(None, 9)] * 2
+    assert tally.truncated == 2
+
+
 def test_claude_code_logs_a_line_for_each_block(read):
     verdict = {"diagnostics": {"cache_miss_reason": {"type": "system_changed"}}}
     blocks = [claude("assistant", 3, 9, verdict), claude("assistant", 4, 9), claude("assistant", 5, 159)]

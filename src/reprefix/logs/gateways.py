@@ -14,15 +14,22 @@ from reprefix.logs.entry import FAILED, NO_CALL, Entry, Fidelity, Outcome
 from reprefix.logs.exchanges import host_of, receipt_of
 from reprefix.logs.fields import document, elapsed, embedded, label, moment
 
-_GENERATES = re.compile(r"completion|messages|responses|generate_content|pass_?through")
+_OTHER_CALL = re.compile(
+    r"embed|image|audio|speech|transcri|moderation|rerank|file|batch|mcp|vector|video", re.I
+)
 _CUT = re.compile(rb"litellm_truncated|truncated by litellm")
 _REDACTED = "redacted-by-litellm"
+
+
+def is_cut(stored: Any) -> bool:
+    """Whether this is JSON that a producer stored as a string, and cut at its limit of length."""
+    return isinstance(stored, str) and stored.startswith(("[{", '{"')) and embedded(stored) is stored
 
 
 def rebuilt_request(prompt: Any, settings: Document) -> Request | None:
     """A request from a prompt that was logged apart from its settings: a body, messages or a string."""
     prompt = embedded(prompt)
-    if isinstance(prompt, str) and prompt:
+    if isinstance(prompt, str) and prompt and not is_cut(prompt):
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, list) and prompt:
         items = any(dig(item, "role") is None for item in prompt) or "instructions" in settings
@@ -41,7 +48,7 @@ def litellm(record: Document) -> Outcome:
     metadata = document(record.get("metadata"))
     if "failure" in (record.get("status"), metadata.get("status")):
         return FAILED
-    if not _GENERATES.search(label(record.get("call_type"), "completion")):
+    if _OTHER_CALL.search(label(record.get("call_type"))):
         return NO_CALL
     receipt = read_receipt(document(record.get("response")))
     totals = record | document(metadata.get("additional_usage_values"))

@@ -10,11 +10,17 @@ from reprefix.formats import FORMATS, encode, read_usage
 from reprefix.formats.documents import dig
 from reprefix.formats.parsers import camel
 from reprefix.formats.receipts import count, exclusive_usage, inclusive_usage
-from reprefix.logs.entry import FAILED, NO_CALL, Entry, Outcome
+from reprefix.logs.entry import FAILED, NO_CALL, Entry, Fidelity, Outcome
 from reprefix.logs.fields import document, documents, duration, elapsed, embedded, label, moment
-from reprefix.logs.gateways import rebuilt_request
+from reprefix.logs.gateways import is_cut, rebuilt_request
 
 _GENERATING = ("chat", "text_completion", "generate_content", "responses", "LLM")
+_SPAN_PROMPTS = (
+    "gen_ai.input.messages",
+    "gen_ai.system_instructions",
+    "gen_ai.tool.definitions",
+    "input.value",
+)
 _SPAN_COUNTS = {
     "input": ("input_tokens", "prompt_tokens"),
     "output": ("output_tokens", "completion_tokens"),
@@ -64,7 +70,7 @@ def span(record: Document) -> Outcome:
     response = label(attributes.get("gen_ai.response.id"), document(attributes.get("output.value")).get("id"))
     return Entry(
         producer="opentelemetry",
-        fidelity="normalized" if request else "usage",
+        fidelity=_fidelity(request, *map(attributes.get, _SPAN_PROMPTS)),
         request=request,
         markers_lost=request is not None and not request.markers,
         receipt=Receipt(usage=usage),
@@ -74,9 +80,13 @@ def span(record: Document) -> Outcome:
         ttft_s=duration(attributes.get("gen_ai.response.time_to_first_chunk")),
         host=label(attributes.get("server.address")),
         template=label(attributes.get("gen_ai.prompt.name")),
-        call_id=response,
+        call_id=response and f"{label(record.get('traceId'), dig(record, 'context', 'trace_id'))}/{response}",
         chain=label(attributes.get("gen_ai.conversation.id"), attributes.get("session.id")),
     )
+
+
+def _fidelity(request: Request | None, *stored: Any) -> Fidelity:
+    return "truncated" if any(map(is_cut, stored)) else "normalized" if request else "usage"
 
 
 def _attributes(attributes: Any) -> Document:
@@ -175,7 +185,7 @@ def langfuse(record: Document) -> Outcome:
     template = label(fields.get("promptName"))
     return Entry(
         producer="langfuse",
-        fidelity="normalized" if request else "usage",
+        fidelity=_fidelity(request, fields.get("input")),
         request=request,
         markers_lost=request is not None and not request.markers,
         receipt=Receipt(usage=usage),
