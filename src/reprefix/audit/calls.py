@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from sys import intern
 
 from msgspec import Struct
 
@@ -52,8 +53,8 @@ class Options:
         receipt = entry.receipt
         return Call(
             origin=entry.origin,
-            model=entry.model,
-            host=entry.host,
+            model=intern(entry.model),
+            host=intern(entry.host),
             start=entry.start,
             ttft_s=entry.ttft_s,
             usage=receipt.usage,
@@ -61,7 +62,7 @@ class Options:
             observation=self._observe(entry),
             label=entry.template,
             producer=entry.producer,
-            chain=entry.chain,
+            chain=intern(entry.chain),
             compacted=entry.compacted,
             verdict=receipt.verdict,
             operation=entry.operation,
@@ -84,12 +85,12 @@ class Options:
         return Observation(
             outline=shape,
             sketches=sketches(request, shape),
-            model=entry.model,
-            tenant=entry.tenant,
-            host=entry.host,
+            model=intern(entry.model),
+            tenant=intern(entry.tenant),
+            host=intern(entry.host),
             start=entry.start,
             ttft_s=entry.ttft_s,
             usage=entry.usage,
-            markers_kept=entry.fidelity == "exact",
+            markers_kept=not entry.markers_lost,
             text_kept=entry.fidelity != "truncated",
         )

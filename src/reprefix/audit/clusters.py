@@ -41,7 +41,7 @@ def instructions(seen: Observation) -> range:
     return range(system, messages)
 
 
-def _head(seen: Observation) -> tuple[Hashable, tuple[int, ...]]:
+def _head(seen: Observation) -> tuple[Hashable, Sequence[int]]:
     """What tells a template: its longest block of instructions, else its tools, else a long opening."""
     segments, system = seen.outline.segments, instructions(seen)
     if system:

@@ -1,5 +1,6 @@
 """`reprefix audit`: each miss's cause, place, cost and fix."""
 
+import gc
 import os
 import shutil
 import stat
@@ -58,6 +59,9 @@ def command(
     A PATH is a file, a folder, or - for standard input. With none, this offers the logs of the coding agents
     on this machine. Nothing is sent anywhere.
     """
+    gc.disable()  # an audit makes millions of objects and no cycles
+    click.get_current_context().call_on_close(gc.enable)
+
     import msgspec
 
     from reprefix.audit import terminal

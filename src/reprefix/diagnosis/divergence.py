@@ -154,15 +154,21 @@ def _shared_bytes(
     """For each segment from `at` on, how much of it the earlier request holds too."""
     same = {segment.text or segment.identity for segment in was[at:]}
     by_place = {segment.location: segment for segment in was[at:]} | {now[at].location: was[at]}
-    shared, pairs = [], 0
+    shared: list[float] = []
+    pairs = 0
     for segment, size in zip(now[at:], sizes[at:], strict=True):
         old, share = by_place.get(segment.location), 0.0
         if (segment.text or segment.identity) in same or (old and old.value == segment.value):
             share = 1.0
-        elif old and segment.kind != "image" and (pairs := pairs + 1) <= _COMPARED_PAIRS:
+        elif old and _worth_comparing(segment, first=not shared) and (pairs := pairs + 1) <= _COMPARED_PAIRS:
             share = shared_share(content_text(old), content_text(segment))
         shared.append(share * size)
     return shared
+
+
+def _worth_comparing(segment: Segment, first: bool) -> bool:
+    """A reply past the first difference is new, unless it is the very same."""
+    return segment.kind != "image" and (first or segment.role != "assistant")
 
 
 def _is_other_template(shared: list[float], new: Observation, like: Likeness) -> bool:

@@ -51,8 +51,8 @@ class Likeness:
 class History:
     def __init__(self) -> None:
         self._prefixes: Recent[Visit] = Recent(_CAPACITY)
-        self._segments: Recent[Visit] = Recent(_CAPACITY)
-        self._fingerprints: Recent[Visit] = Recent(_CAPACITY // 2)
+        self._segments: Recent[Visit] = Recent(_CAPACITY // 2)
+        self._fingerprints: Recent[Visit] = Recent(_CAPACITY // 4)
         self._last: Visit | None = None
 
     def add(self, visit: Visit, chain: Chain) -> None:
@@ -83,10 +83,16 @@ class History:
         alike = self._alike(visit.observation, first_new)
         if not known.extends:
             candidates.append(known.earlier or self._last)
+        # A conversation that goes on from an earlier request can only have left one that came after that.
+        since = (
+            known.earlier.index
+            if known.earlier and known.extends and 1 in visit.observation.outline.replies
+            else -1
+        )
         return [
             _likeness(visit.observation, earlier, alike[earlier])
             for earlier in dict.fromkeys([*candidates, *alike])
-            if earlier and earlier.observation.tenant == visit.observation.tenant
+            if earlier and earlier.index > since and earlier.observation.tenant == visit.observation.tenant
         ]
 
     def _alike(self, observation: Observation, first_new: int) -> Counter[Visit]:

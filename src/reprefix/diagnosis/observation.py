@@ -1,5 +1,6 @@
 """All that diagnosis keeps of a request. It reads the text again only to explain a miss."""
 
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from zlib import crc32
@@ -18,7 +19,7 @@ _STOPS = bytes.maketrans(b"};?\x82", b"....")  # 0x82 ends the ideographic full 
 
 class Observation(Struct, frozen=True, kw_only=True, gc=False):
     outline: Outline
-    sketches: tuple[tuple[int, tuple[int, ...]], ...]  # (segment, fingerprints), for finding similar text
+    sketches: tuple[tuple[int, Sequence[int]], ...]  # (segment, fingerprints), for finding similar text
     model: str
     tenant: str = ""
     host: str = ""
@@ -29,7 +30,7 @@ class Observation(Struct, frozen=True, kw_only=True, gc=False):
     text_kept: bool = True  # False where it cut long strings
 
 
-def sketches(request: Request, outline: Outline) -> tuple[tuple[int, tuple[int, ...]], ...]:
+def sketches(request: Request, outline: Outline) -> tuple[tuple[int, Sequence[int]], ...]:
     """Sketch the long segments that an application assembles: those before any reply, and after the last."""
     sizes, replies = outline.segments.sizes, outline.replies
     first, last = replies.find(1), replies.rfind(1)
@@ -44,8 +45,9 @@ def sketches(request: Request, outline: Outline) -> tuple[tuple[int, tuple[int, 
 
 
 @lru_cache(maxsize=32)
-def _fingerprints(text: bytes) -> tuple[int, ...]:
+def _fingerprints(text: bytes) -> Sequence[int]:
     """Its two ends, then the phrases of least checksum. Similar texts share some, whatever their spacing."""
     squeezed = text.translate(_STOPS, _SPACING)
     phrases = {crc32(phrase) for phrase in squeezed.split(b".") if len(phrase) >= _PHRASE_BYTES}
-    return crc32(squeezed[:_END_BYTES]), crc32(squeezed[-_END_BYTES:]), *sorted(phrases)[:_SAMPLES]
+    ends = crc32(squeezed[:_END_BYTES]), crc32(squeezed[-_END_BYTES:])
+    return array("I", (*ends, *sorted(phrases)[:_SAMPLES]))

@@ -1,7 +1,6 @@
 """A prompt's prefixes, named and measured, as one cache would see them."""
 
 from collections.abc import Hashable
-from functools import cached_property
 from itertools import accumulate
 
 from reprefix.chat.request import Request
@@ -25,6 +24,10 @@ class Chain:
         self.markers = dict(outline.markers)
         self.total = prompt_tokens or outline.tokens or estimate_tokens(sum(outline.segments.sizes), rules)
         self.root = hash((scope, outline.key))
+        self.names, self.tokens = self._name(outline.segments), self._measure(outline.segments)
+        # The names and lengths of all the prefixes that this cache tells apart, even inside a segment.
+        blocks = outline.blocks
+        self.finest = (self._name(blocks), self._measure(blocks)) if blocks else (self.names, self.tokens)
 
     @classmethod
     def of(
@@ -41,21 +44,6 @@ class Chain:
 
     def __len__(self) -> int:
         return len(self.outline.segments.ids)
-
-    @cached_property
-    def names(self) -> list[int]:
-        return self._name(self.outline.segments)
-
-    @cached_property
-    def tokens(self) -> list[int]:
-        """The length of each prefix."""
-        return self._measure(self.outline.segments)
-
-    @cached_property
-    def finest(self) -> tuple[list[int], list[int]]:
-        """The names and lengths of all the prefixes that this cache tells apart, even inside a segment."""
-        blocks = self.outline.blocks
-        return (self._name(blocks), self._measure(blocks)) if blocks else (self.names, self.tokens)
 
     def takes_marker(self, position: int) -> bool:
         """Whether a marker there is both legal and long enough to be cached."""

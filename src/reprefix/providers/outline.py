@@ -7,6 +7,7 @@ one come from `portable_id`.
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from itertools import repeat
 from operator import attrgetter
@@ -198,12 +199,19 @@ def _unasked_ttl_s(settings: Mapping[str, Any], rules: Rules) -> float:
 def _prefix_settings(
     settings: Mapping[str, Any], rules: Rules, identify: Identify
 ) -> tuple[tuple[str, int], ...]:
+    if _top_level_names(rules).isdisjoint(settings):
+        return ()
     present = (name for name in rules.settings if name in settings or name.partition(".")[0] in settings)
     return tuple(
         (name, identify(msgspec.json.encode((name, value))))
         for name in present
         if (value := _lookup(settings, name)) is not None and value != rules.defaults.get(name)
     )
+
+
+@lru_cache(maxsize=256)
+def _top_level_names(rules: Rules) -> frozenset[str]:
+    return frozenset(top for name in rules.settings for top in (name, name.partition(".")[0]))
 
 
 def _key(settings: Mapping[str, Any], identify: Identify) -> int:
