@@ -80,7 +80,7 @@ async def workloads(arguments):
         peer = None
         if arguments.litellm:
             rig = await stack.enter_async_context(direct())
-            url = await stack.enter_async_context(litellm(arguments.litellm, rig.url))
+            url, _ = await stack.enter_async_context(litellm(arguments.litellm, rig.url))
             # As slow as a real first token: a burst takes LiteLLM a while to pass on.
             peer = replace(rig, url=url, burst_latency_s=1.0)
         await table({name.replace("_", "-"): getattr(made, name)() for name in made.NAMES}, peer)

@@ -41,7 +41,7 @@ class _Bill:
 
     def add(self, call: _Call, usage: Usage, sign: int = 1) -> None:
         self.tokens += sign * Price.from_rules(call.rules).input_cost(usage)
-        self.usd = plus(self.usd, call.price and sign * call.price.input_cost(usage))
+        self.usd = plus(self.usd, sign * call.price.input_cost(usage) if call.price else None)
 
 
 class Forecast:

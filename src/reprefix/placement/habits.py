@@ -2,6 +2,9 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from operator import add
+
+from reprefix.providers import Rules
 
 PAUSE_EDGES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96)
 """The upper edges of the histogram of pauses, in default lifetimes."""
@@ -30,12 +33,11 @@ class Habit:
             self.seen /= 2
             self.returned = [count / 2 for count in self.returned]
 
-    def see_again(self, weight: float, pause: float, longest: float) -> None:
-        """`pause` and the `longest` lifetime on sale are in default lifetimes."""
-        if pause <= longest:
+    def see_again(self, weight: float, pause_s: float, rules: Rules) -> None:
+        if pause_s <= rules.longest.seconds:
             self.reused = min(1 - self.untested, self.reused + 1 - _PATIENCE**weight)
-        if pause <= PAUSE_EDGES[-1]:
-            self.returned[bisect_left(PAUSE_EDGES, pause)] += 1
+        if (bucket := _bucket(pause_s, rules)) < len(PAUSE_EDGES):
+            self.returned[bucket] += 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,25 +49,35 @@ class Odds:
     returned: tuple[float, ...]
 
     @classmethod
-    def of(cls, habit: Habit, family: Habit, hopeful: bool) -> "Odds":
-        """The family fills in for a habit's missing evidence. Where both lack it, hope does, or nothing."""
+    def of(cls, habit: Habit, family: Habit, past: Habit | None, hopeful: bool) -> "Odds":
+        """The family fills in for a habit's missing evidence. Where both lack it, hope does, or nothing.
+
+        `past` holds the pauses that this very prefix, or its conversation, has made so far.
+        """
         reuse = habit.reused + min(habit.untested, family.reused + family.untested * hopeful)
         share = min(1.0, _FAMILY_CASES / (family.seen or 1))
         returned = tuple(own + share * kin for own, kin in zip(habit.returned, family.returned, strict=True))
-        return cls(reuse, max(habit.seen + share * family.seen, sum(returned)), returned)
+        seen = habit.seen + share * family.seen
+        if past:
+            seen, returned = seen + past.seen, tuple(map(add, returned, past.returned))
+        return cls(reuse, max(seen, sum(returned)), returned)
 
-    def late(self, longest: float) -> float:
-        """How many returns came too late for the default lifetime and in time for the longest."""
-        return sum(self.returned[1 : bisect_left(PAUSE_EDGES, longest) + 1])
-
-    def soon(self, longest: float) -> float:
+    def soon(self, rules: Rules) -> float:
         """The chance that it returns within the default lifetime."""
-        return self.reuse * (self.returned[0] + 1) / (self.returned[0] + self.late(longest) + 1)
+        return self.reuse * (self.returned[0] + 1) / (self.returned[0] + self._late(rules) + 1)
 
-    def late_next(self, longest: float) -> float:
+    def late_next(self, rules: Rules) -> float:
         """The chance that its very next return is a late one."""
-        return self.late(longest) / (self.seen + 1)
+        return self._late(rules) / (self.seen + 1)
 
-    def late_after_lapse(self, longest: float) -> float:
-        """The chance that it returns, given that the default lifetime has run out."""
-        return self.late(longest) / (self.seen - self.returned[0] + 1)
+    def late_after_lapse(self, rules: Rules) -> float:
+        """The chance of a late return, given that the default lifetime has run out."""
+        return self._late(rules) / (self.seen - self.returned[0] + 1)
+
+    def _late(self, rules: Rules) -> float:
+        """How many returns came too late for the default lifetime and in time for the longest."""
+        return sum(self.returned[1 : _bucket(rules.longest.seconds, rules) + 1])
+
+
+def _bucket(pause_s: float, rules: Rules) -> int:
+    return bisect_left(PAUSE_EDGES, pause_s / rules.default.seconds)

@@ -29,15 +29,16 @@ class Chooser:
     def __init__(self, chain: Chain, stakes: Sequence[Stake], terms: Terms, cache: Cache, now: float) -> None:
         self._chain, self._stakes, self._terms = chain, stakes, terms
         self._rules = rules = chain.rules
-        self._longest = terms.longest.seconds / rules.default.seconds
         self._rebills = rules.matching == "message-ends"
         self._hit = cache.longest(chain, now)
-        self._long_hit = _longest_lasting(chain, cache, self._hit, now)
+        self._long_hit = longest_lasting(chain, cache, now)
         self._covered = max((self._hit, *terms.fixed))
         self._fixed_long = max((at for at, s in terms.fixed.items() if s > rules.default.seconds), default=-1)
         # Anthropic refuses a long marker after a short one.
         shorts = [at for at, seconds in terms.fixed.items() if seconds <= rules.default.seconds]
         self._long_limit = len(chain) if self._rebills else min(shorts, default=len(chain))
+        if terms.longest == rules.default:
+            self._long_limit = 0
 
     def choose(self) -> Choice:
         end, long_end = self._best_ends()
@@ -69,53 +70,46 @@ class Chooser:
         """How far to write, and how far for the longer lifetime, for the greatest expected saving."""
         saved = self._savings()
         end = max(saved, key=saved.__getitem__)
-        best, ends = saved[end], (end, -1)
-        grows = not self._rebills and any(
-            s.kind == "end" and s.position <= max(end, self._covered) for s in self._stakes
-        )
+        options = {(end, -1): saved[end]}
         for stake in self._stakes:
             at = stake.position
-            if max(self._hit, self._fixed_long) < at < self._long_limit and at not in self._terms.fixed:
-                further = max((p for p in saved if p >= at), key=saved.__getitem__, default=end)
-                if at <= self._covered:
-                    further = end
-                if (total := saved[further] + self._longer_saving(stake, grows)) > best:
-                    best, ends = total, (further, at)
-        return ends
+            if max(self._hit, self._fixed_long) < at < self._long_limit and at not in self._chain.markers:
+                further = (
+                    end if at <= self._covered else max((p for p in saved if p >= at), key=saved.__getitem__)
+                )
+                options[further, at] = saved[further] + self._longer_saving(stake, max(end, self._covered))
+        return max(options, key=options.__getitem__)
 
     def _savings(self) -> dict[int, float]:
         """The expected saving from writing up to each stake, for the default lifetime."""
         write, read = self._rules.default.write, self._rules.read
-        open_stakes = [stake for stake in self._stakes if stake.position > self._covered]
-        chances = [stake.odds.soon(self._longest) for stake in open_stakes]
-        saved, total, start = {-1: 0.0}, 0.0, self._covered
-        for index, stake in enumerate(open_stakes):
-            chance = max(chances[index:])  # a prefix returns whenever a longer one does
-            total += self._between(start, stake.position) * (chance * (write - read) - (write - 1))
+        stakes = [stake for stake in self._stakes if stake.position > self._covered]
+        chances = [stake.odds.soon(self._rules) for stake in stakes]
+        saved, total, start, ceiling = {-1: 0.0}, 0.0, self._covered, 1.0
+        for index, stake in enumerate(stakes):
+            # A prefix returns whenever a longer one does. Where the odds disagree, a fork's own record wins.
+            ceiling = min(ceiling, chances[index] if stake.kind == "fork" else max(chances[index:]))
+            total += self._between(start, stake.position) * (ceiling * (write - read) - (write - 1))
             saved[start := stake.position] = total
         return saved
 
-    def _longer_saving(self, stake: Stake, grows: bool) -> float:
+    def _longer_saving(self, stake: Stake, written_to: int) -> float:
         """What the longer lifetime, up to this stake, is expected to save beyond its premium."""
-        rules, long = self._rules, self._terms.longest
+        rules, long, last = self._rules, self._terms.longest, self._stakes[-1]
         paid_from = max(self._hit, self._fixed_long)
         bought = self._between(paid_from, stake.position)
+        exposed = self._between(max(self._long_hit, self._fixed_long), stake.position)
         cost = bought * (long.write - rules.default.write)
+        is_conversation = last.position <= written_to and (last.proven or not stake.proven)
+        if is_conversation and not self._rebills:
+            # Any later turn can protect the whole conversation for the premium on its own few tokens. As with
+            # restocking, the time to buy is when the risk run since the last purchase comes to the price.
+            turns = max(1.0, exposed / (2 * bought or 1))
+            return turns * stake.odds.late_next(rules) * exposed * (rules.default.write - rules.read) - cost
         if self._rebills:
             cost += self._between(self._long_hit, paid_from) * (long.write - rules.read)
-        exposed = self._between(max(self._long_hit, self._fixed_long), stake.position)
-        if not grows or (
-            stake.kind == "fork"
-            and self._stakes[-1].position > stake.position
-            and not self._stakes[-1].proven
-        ):
-            # Each read renews the entry, so what counts is whether its reads end in a pause or for good.
-            return stake.odds.late_after_lapse(self._longest) * exposed * (long.write - rules.read) - cost
-        # Any later turn can protect the whole conversation for the premium on its own few tokens. As with
-        # restocking, buying is right once the risk run since the last purchase has come to the price.
-        turns = max(1.0, exposed / (2 * bought or 1))
-        risk = stake.odds.late_next(self._longest) * exposed * (rules.default.write - rules.read)
-        return risk * turns - cost
+        # Each read renews the entry, so what counts is whether its reads end in a pause or for good.
+        return stake.odds.late_after_lapse(rules) * exposed * (long.write - rules.read) - cost
 
     def _finds_hit(self, markers: set[int], automatic: bool) -> bool:
         if self._hit < 0 or self._hit in markers:
@@ -135,9 +129,9 @@ class Chooser:
         return (tokens[end] if end >= 0 else 0) - (tokens[start] if start >= 0 else 0)
 
 
-def _longest_lasting(chain: Chain, cache: Cache, hit: int, now: float) -> int:
+def longest_lasting(chain: Chain, cache: Cache, now: float) -> int:
     """The last position with a live entry of the longer lifetime."""
-    for position in range(hit, -1, -1):
+    for position in reversed(range(len(chain))):
         entry = cache.entry(chain.names[position])
         if entry and entry.ttl_s > chain.rules.default.seconds and entry.expires_at >= now:
             return position

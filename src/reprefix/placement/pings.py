@@ -12,6 +12,7 @@ from reprefix.chat.usage import Usage
 from reprefix.errors import UnsupportedError
 from reprefix.formats.segments import TTLS
 from reprefix.placement.habits import PAUSE_EDGES
+from reprefix.placement.markers import longest_lasting
 from reprefix.placement.placer import Placement, in_explicit_mode
 from reprefix.placement.prewarm import MAX_OUTPUT_TOKENS, cut_after, silenced, with_markers
 from reprefix.placement.reuse import Stake
@@ -71,22 +72,22 @@ class Schedule(Generic[Payload]):
 
     def watch(self, request: Request, placement: Placement, payload: Payload, now: float) -> None:
         """Take over from the watches that this request has ended. Call it once the placement is confirmed."""
+        if not placement.stakes:
+            return
         chain = placement.chain
-        if placement.stakes:
-            for name in self._watches.keys() & chain.names:
-                self.drop(name)
-        safe = 0  # tokens that a shorter entry will hold anyway
-        stakes = {stake.position: stake for stake in placement.stakes}
-        for position in sorted(stakes.keys() | placement.markers.keys()):
-            entry = self._cache.entry(chain.names[position])
-            if entry is None or entry.expires_at < now or not chain.outline.markable[position]:
-                continue
-            stake, lasts_s = stakes.get(position), entry.ttl_s
-            if stake and (pause_s := _worthwhile_pause_s(stake, chain, safe, lasts_s)) > lasts_s:
-                self._add(Watch(request, chain, position, now + pause_s, payload))
-                lasts_s = pause_s
-            if lasts_s > chain.rules.default.seconds:
-                safe = chain.tokens[position]
+        for name in self._watches.keys() & chain.names:
+            self.drop(name)
+        # A returning request finds the long-lived entry anyway, so pings save only what lies past it.
+        lasting = longest_lasting(chain, self._cache, now)
+        options = []
+        for stake in placement.stakes:
+            at, entry = stake.position, self._cache.entry(chain.names[stake.position])
+            if at >= lasting and entry and entry.expires_at >= now and chain.outline.markable[at]:
+                safe = chain.tokens[lasting] if 0 <= lasting < at else 0
+                options.append((*_best_bridge(stake, chain, safe, entry.ttl_s), at))
+        saving, pause_s, position = max(options, default=(0, 0, 0))
+        if saving > 0:
+            self._add(Watch(request, chain, position, now + pause_s, payload))
 
     def due(self, now: float) -> Iterator[Watch[Payload]]:
         """The pings to send. Each watch ends here, unless it is `renewed` after its ping has read."""
@@ -134,8 +135,8 @@ def only_read(usage: Usage) -> bool:
     return bool(usage.read) and not usage.all_written
 
 
-def _worthwhile_pause_s(stake: Stake, chain: Chain, safe: int, ttl_s: float) -> float:
-    """The length of pause that it pays best to bridge, by the pauses seen. Zero if none pays."""
+def _best_bridge(stake: Stake, chain: Chain, safe: int, ttl_s: float) -> tuple[float, float]:
+    """By the pauses seen: the most that pings can be expected to save, and the pause that they then bridge."""
     rules, tokens = chain.rules, chain.tokens[stake.position]
     unit_s = rules.default.seconds
     saving = (tokens - safe) * (rules.default.write - rules.read)
@@ -152,4 +153,4 @@ def _worthwhile_pause_s(stake: Stake, chain: Chain, safe: int, ttl_s: float) -> 
             if total > best:
                 best, best_s = total, end * unit_s
         waiting -= seen + prior
-    return best_s
+    return best / (stake.odds.seen - stake.odds.returned[0] + 1), best_s

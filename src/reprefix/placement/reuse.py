@@ -37,9 +37,11 @@ class Stake:
 class _Visit:
     """The last request that passed through a prefix."""
 
+    time: float
     length: int
     template: int  # names the shared prefix from which its conversation branched
-    turn: int
+    turn: int = 0
+    past: Habit | None = None  # its conversation's pauses
 
 
 @dataclass(slots=True)
@@ -63,65 +65,73 @@ class Reuse:
 
         Unless `hopeful`, new content counts as unlikely to return until some like it has.
         """
-        names = chain.names
-        known = bisect_left(names, True, key=lambda name: self._visits.get(name) is None)
+        known = bisect_left(chain.names, True, key=lambda name: self._visits.get(name) is None)
         forks = self._settle(chain, known, now)
-        last = self._visits.get(names[known - 1]) if known else None
+        last = self._visits.get(chain.names[known - 1]) if known else None
         branch = _markable_before(chain, known)
-        visit = _Visit(len(names), chain.root, 0)
-        grows = last is not None and last.length == known < len(names)
-        if last and branch in forks and not grows:
-            visit = _Visit(len(names), names[branch], 0)
-        elif last:
-            answered = grows or 1 in chain.outline.replies[known:]
-            visit = _Visit(len(names), last.template, min(last.turn + 1, _TURNS - 1) if answered else 0)
-        self._visits.store(names, visit)
-
         kinds: dict[int, Kind] = dict.fromkeys(forks[:1] + forks[-1:], "fork")
-        if branch >= 0 and not grows:
-            kinds.setdefault(branch, "new fork")
-        kinds |= _cuts(chain, known)
-        least = _UNDERCOUNT * chain.rules.minimum_tokens
-        return [
-            self._stake(chain, at, kinds[at], known, visit, now, hopeful)
-            for at in sorted(kinds)
-            if chain.tokens[at] >= least
-        ]
+        if last is None:
+            visit = _Visit(now, len(chain), chain.root)
+        elif last.length == known < len(chain):
+            visit = _next_visit(last, chain, now, is_turn=True)
+        elif branch in forks or branch < 0:
+            visit = _Visit(now, len(chain), chain.names[known - 1])
+        else:
+            visit = _next_visit(last, chain, now, is_turn=1 in chain.outline.replies[known:])
+            kinds[branch] = "new fork"
+        self._visits.store(chain.names, visit)
+
+        shared = chain.tokens[known - 1] if known else 0
+        is_warm = last is not None and now - last.time <= chain.rules.default.seconds
+        # A bet weighs what it is of the request's cost, so that cheap bets may go on for longer.
+        new = chain.total - shared * is_warm
+        weight = new / (new + chain.rules.read * (chain.total - new) or 1)
+        stakes = []
+        for at, kind in sorted((kinds | _cuts(chain, known)).items()):
+            if chain.tokens[at] >= _UNDERCOUNT * chain.rules.minimum_tokens:
+                is_fork = at < known
+                habits = self._habits_of(chain, at, kind, visit, shared)
+                odds = Odds.of(*habits, None if kind == "fork" else visit.past, hopeful or is_fork)
+                stakes.append(Stake(at, kind, odds, proven=is_fork or visit.turn > 0))
+                self._await(chain.names[at], _Point(is_fork, now, 1.0 if is_fork else weight, habits))
+        return stakes
 
     def _settle(self, chain: Chain, known: int, now: float) -> list[int]:
         """Credit the prefixes that have now returned, and give the forks among them."""
-        rules, forks = chain.rules, []
-        longest = rules.longest.seconds / rules.default.seconds
+        forks = []
         for position, point in enumerate(map(self._points.get, chain.names[:known])):
             if point:
                 for habit in point.habits:
-                    habit.see_again(point.weight, (now - point.seen_at) / rules.default.seconds, longest)
+                    habit.see_again(point.weight, now - point.seen_at, chain.rules)
                 point.habits = ()
                 forks += [position] * point.is_fork
         return forks
 
-    def _stake(
-        self, chain: Chain, at: int, kind: Kind, known: int, visit: _Visit, now: float, hopeful: bool
-    ) -> Stake:
-        name, is_fork = chain.names[at], at < known
-        shared = chain.tokens[known - 1] if known else 0
-        family_key = (chain.root, kind, 0 if is_fork else visit.turn)
+    def _await(self, name: int, point: _Point) -> None:
+        self._points.store((name,), point)
+        for habit in point.habits:
+            habit.see(point.weight)
+
+    def _habits_of(
+        self, chain: Chain, at: int, kind: Kind, visit: _Visit, shared: int
+    ) -> tuple[Habit, Habit]:
+        """A fork has a habit of its own. Other prefixes share one with those of like place and size."""
+        family = (chain.root, kind, 0 if kind == "fork" else visit.turn)
         shape = _magnitude(chain.tokens[at] - shared), _magnitude(chain.total - chain.tokens[at])
-        family = self._habit(family_key)
-        habit = self._habit(name if kind == "fork" else (family_key, visit.template, shape))
-        odds = Odds.of(habit, family, hopeful or is_fork)
-        # A bet weighs what the new content is of the request's cost, so cheap bets may go on for longer.
-        new = chain.total - shared
-        weight = 1.0 if is_fork else new / (new + chain.rules.read * shared or 1)
-        habit.see(weight)
-        family.see(weight)
-        self._points.store((name,), _Point(is_fork, now, weight, (habit, family)))
-        return Stake(at, kind, odds, proven=is_fork or visit.turn > 0)
+        own = chain.names[at] if kind == "fork" else (family, visit.template, shape)
+        return self._habit(own), self._habit(family)
 
     def _habit(self, key: Hashable) -> Habit:
         habit = self._habits.get(key) or Habit()
         self._habits.store((key,), habit)
         return habit
+
+
+def _next_visit(last: _Visit, chain: Chain, now: float, is_turn: bool) -> _Visit:
+    past = last.past or Habit()
+    past.see(0)
+    past.see_again(0, now - last.time, chain.rules)
+    return _Visit(now, len(chain), last.template, min(last.turn + 1, _TURNS - 1) if is_turn else 0, past)
 
 
 def _cuts(chain: Chain, known: int) -> dict[int, Kind]:

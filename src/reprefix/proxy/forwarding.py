@@ -21,7 +21,7 @@ from reprefix.proxy.reading import Reading, readable_codings
 from reprefix.proxy.relay import UPSTREAM_ERRORS, read_refusal, relay
 from reprefix.proxy.upstream import Call, Upstream, end_to_end, failure_of
 from reprefix.web.gate import credentials
-from reprefix.web.limits import decode_document, read_body
+from reprefix.web.limits import MAX_PUNCTUATION, decode_document, read_body
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,9 @@ class Proxy:
         if "accept-encoding" in headers:
             headers["Accept-Encoding"] = readable_codings(headers["accept-encoding"])
         with failing_open(exchange):
-            request = api.parse(decode_document(body), client.path)
+            # A small body cannot take much memory, and one nested too deeply for us fails open.
+            decode = decode_document if len(body) > MAX_PUNCTUATION else formats.decode
+            request = api.parse(decode(body), client.path)
             exchange.rules = self.rules_for(request.model)
         exchange.call, exchange.is_metered = replace(call, body=body, request=request), True
         return exchange

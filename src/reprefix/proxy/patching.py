@@ -91,9 +91,9 @@ def failing_open(exchange: Exchange) -> Iterator[None]:
     try:
         yield
     except ReprefixError:
-        exchange.notes["skipped"] = "invalid request"
+        exchange.notes["unreadable"] = True
     except Exception as error:
-        exchange.notes["skipped"] = "internal error"
+        exchange.notes["fault"] = True
         # The message could quote a prompt.
         where = "".join(traceback.format_tb(error.__traceback__))
         logging.getLogger(__name__).error("%s; the request was unaffected\n%s", type(error).__name__, where)
