@@ -33,6 +33,10 @@ class ModelError(ReprefixError):
     """A model cannot be found, loaded or run correctly."""
 
 
+class DamagedEntryError(ReprefixError):
+    """A file in the disk cache is not what was written. The engine removes it and computes the tokens."""
+
+
 class MissingExtraError(ReprefixError, ImportError):
     """A part of reprefix was used without the extra that it needs."""
 

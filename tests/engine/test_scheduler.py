@@ -49,6 +49,10 @@ class EveryPageIsAccountedFor(RuleBasedStateMachine):
         self.books.leases.grant(request.namespace, request.tokens, Lease(min(tokens, cached), ttl_s))
 
     @rule()
+    def rest(self):
+        self.books.cache.touch_ahead(2)
+
+    @rule()
     def wait(self):
         self.books.now += 2
 

@@ -1,5 +1,6 @@
 """Tiny models with random weights, and a way to hold the engine's logits against the stock forward pass."""
 
+import time
 from collections import defaultdict
 from random import Random
 
@@ -72,9 +73,10 @@ def prompt(length, seed=0):
 class Rig:
     """Runs jobs on a core and keeps each one's events. Free pages are filled with NaN before every step."""
 
-    def __init__(self, folder, pages=32, **options):
+    def __init__(self, folder, pages=32, clock=time.time, **options):
         self.core = Core(
-            EngineOptions(str(folder), **{"cache_memory": pages * _page_bytes(folder, options)} | options)
+            EngineOptions(str(folder), **{"cache_memory": pages * _page_bytes(folder, options)} | options),
+            clock,
         )
         self.events = defaultdict(list)
         self.logits = {}  # by the tokens that they follow
@@ -91,8 +93,11 @@ class Rig:
 
     @torch.inference_mode()
     def step(self):
-        pool = self.core.cache.pool
-        self.core.backend.kv[[page for page in range(pool.total) if not pool.is_held(page)]] = torch.nan
+        cache = self.core.cache
+        free = [page for page in range(cache.pool.total) if not cache.pool.is_held(page)]
+        for page in free if cache.lower else ():
+            cache.lower.reclaim(page)
+        self.core.backend.kv[free] = torch.nan
         self.core.step()
         self.core.scheduler.check()
 

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from reprefix.engine.batching import PAGE_TOKENS, Batch, pages_for
 from reprefix.engine.network import Network, Shape, Step
 
+ALIGNMENT = 4096  # bytes; a disk can then read and write the pages in place
 _CPU_MEMORY_SHARE, _GPU_MEMORY_SHARE = 0.25, 0.8
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -39,7 +40,14 @@ class Backend:
         return int(min(memory, int(limit) if limit.isdigit() else memory) * _CPU_MEMORY_SHARE)
 
     def allocate(self, pages: int) -> None:
-        self.kv = torch.empty((pages, *self._page_shape), dtype=self.dtype, device=self.device)
+        size = pages * self.page_bytes
+        memory = torch.empty(size + ALIGNMENT, dtype=torch.uint8, device=self.device)
+        start = -memory.data_ptr() % ALIGNMENT
+        self.kv = memory[start : start + size].view(self.dtype).view(pages, *self._page_shape)
+
+    def slot_tokens(self) -> Tensor:
+        """Which of a page's tokens each item belongs to. It broadcasts over a page."""
+        return torch.arange(PAGE_TOKENS)[:, None]
 
     def clear_page(self, page: int) -> None:
         self.kv[page].zero_()

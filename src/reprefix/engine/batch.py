@@ -100,6 +100,7 @@ class Engine:
         finally:
             for ticket in tickets:
                 self._core.abort(ticket)
+            self._core.flush()
         if failures:
             raise failures[0]
         return results

@@ -39,12 +39,22 @@ class Holding:
     pin: Pin
 
 
+class LowerTier(Protocol):
+    def recall(self, holding: Holding, tokens: Sequence[int]) -> None:
+        """Fill what it can of a new holding's own pages, no further than `tokens`, and set `computed`."""
+
+    def reclaim(self, page: int) -> None:
+        """Stop reading a page that is about to be overwritten."""
+
+
 class PagedCache:
     def __init__(self, pages: int, memory: PageMemory) -> None:
         self.pool = PagePool(pages)
         self.tree: PrefixTree[int] = PrefixTree()
         self.tokens_evicted = 0
+        self.lower: LowerTier | None = None
         self._memory = memory
+        self._touched = 0
 
     def reusable(self, namespace: Namespace, tokens: Sequence[int]) -> int:
         return self._match(namespace, tokens)[1].length
@@ -60,10 +70,14 @@ class PagedCache:
             return None
         self.pool.hold(table)
         if reused % PAGE_TOKENS:
-            table.append(self.pool.take())
+            table.append(self._take())
             self._memory.copy_page(cached[-1], table[-1])
         holding = Holding(namespace, table, reused, pin)
         self.extend(holding, len(tokens))
+        if self.lower:
+            self.lower.recall(holding, tokens[:-1])
+            if holding.computed > reused:
+                self.publish(holding, tokens)
         return holding
 
     def extend(self, holding: Holding, length: int) -> bool:
@@ -72,7 +86,7 @@ class PagedCache:
         if not self._make_room(missing):
             return False
         for _ in range(missing):
-            holding.table.append(self.pool.take())
+            holding.table.append(self._take())
             # Kernels multiply a page's unwritten part by zero, so it must be finite.
             self._memory.clear_page(holding.table[-1])
         return True
@@ -100,6 +114,15 @@ class PagedCache:
         self.tokens_evicted += len(dropped)
         return bool(dropped)
 
+    def touch_ahead(self, pages: int) -> bool:
+        """Touch one of the next `pages` never-used pages, so that no request waits for the system to map it."""
+        page = max(self._touched, self.pool.touched)
+        if page >= min(self.pool.touched + pages, self.pool.total):
+            return False
+        self._memory.clear_page(page)
+        self._touched = page + 1
+        return True
+
     def check(self, holdings: Iterable[Holding]) -> None:
         self.tree.check()
         self.pool.check(chain(self.tree.values(), *(holding.table for holding in holdings)))
@@ -110,6 +133,12 @@ class PagedCache:
         return max(
             ((source, self.tree.match(source, ids)) for source in sources), key=lambda it: it[1].length
         )
+
+    def _take(self) -> int:
+        page = self.pool.take()
+        if self.lower:
+            self.lower.reclaim(page)
+        return page
 
     def _make_room(self, pages: int) -> bool:
         while self.pool.free < pages:

@@ -10,20 +10,21 @@ from torch import Tensor
 
 from reprefix.engine.batching import PAGE_TOKENS, Batch
 from reprefix.engine.cache import Namespace, PagedCache
+from reprefix.engine.disk.tier import DiskTier
 from reprefix.engine.grammar import Constraint, Grammars
 from reprefix.engine.job import Event, Failed, Finished, Job, Listener, Started, Stats, Token
 from reprefix.engine.leases import Leases
-from reprefix.engine.loading import load_backend
+from reprefix.engine.loading import Folders, load_backend
 from reprefix.engine.options import EngineOptions
 from reprefix.engine.reply import Reply
 from reprefix.engine.sampler import Sampler, choose
 from reprefix.engine.scheduler import Plan, Request, Scheduler
 from reprefix.engine.text import Pieces
 from reprefix.errors import InvalidInputError, PromptTooLongError, ReprefixError
-from reprefix.templates.hub import TEXT_FILES, WEIGHT_FILES, model_folder
 from reprefix.templates.template import Template
 
 logger = logging.getLogger(__name__)
+_READY_BYTES = 256 << 20  # first touching memory costs a virtual machine a tenth of a cold prefill
 
 
 @dataclass(eq=False, slots=True)
@@ -39,15 +40,19 @@ class Ticket:
 
 
 class Core:
+    @torch.inference_mode()
     def __init__(self, options: EngineOptions, clock: Callable[[], float] = time.time) -> None:
-        self.folder = model_folder(options.model, TEXT_FILES + WEIGHT_FILES)
-        with torch.inference_mode():
-            self.backend = load_backend(self.folder, options)
+        folders = Folders.of(options)
+        self.folder = folders.model
+        self.backend = load_backend(folders, options)
         self.template = Template(self.folder)
         self.adapters = tuple(options.adapters)
         self.cache = PagedCache(len(self.backend.kv), self.backend)
         self.leases = Leases(self.cache, clock)
         self.scheduler = Scheduler(self.cache, self.leases, self.backend.step_tokens)
+        self.disk = options.cache_dir and DiskTier(
+            options, folders, self.backend, self.cache, self.leases, clock
+        )
         self._pieces = Pieces(self.folder, self.template.end_tokens)
         self._grammars = Grammars(self.folder, self.backend.shape.vocabulary, self.template.end_tokens)
         self._replies: dict[Request, tuple[Ticket, Reply]] = {}
@@ -95,20 +100,30 @@ class Core:
     @torch.inference_mode()
     def step(self) -> None:
         self.leases.expire()
-        if not (plan := self.scheduler.plan()):
-            return
-        try:
-            logits = self.backend.logits(Batch.of([span for _, span in plan]))
-            self.scheduler.advance(plan)
-            self._computed += sum(len(span.tokens) for _, span in plan)
-            self._sample([request for request, span in plan if span.sampled], logits)
-        except Exception as error:  # such as a GPU out of memory: the jobs outside this step go on
-            logger.exception("a step failed")
-            self._abort_plan(plan, error)
+        if plan := self.scheduler.plan():
+            try:
+                self._run(plan)
+            except Exception as error:  # such as a GPU out of memory: the jobs outside this step go on
+                logger.exception("a step failed")
+                self._abort_plan(plan, error)
+        if self.disk:
+            self.disk.save()
+
+    @torch.inference_mode()
+    def flush(self) -> None:
+        """Wait, for a bounded time, until the disk has what it was given."""
+        if self.disk:
+            self.disk.flush()
+
+    @torch.inference_mode()
+    def rest(self) -> bool:
+        """Put an idle moment to use. False when there is nothing left to do."""
+        return self.cache.touch_ahead(_READY_BYTES // self.backend.page_bytes)
 
     def stats(self) -> Stats:
         return Stats(
             tokens_reused=self._reused,
+            tokens_from_disk=self.disk.tokens_read if self.disk else 0,
             tokens_computed=self._computed,
             tokens_generated=self._generated,
             tokens_evicted=self.cache.tokens_evicted,
@@ -119,6 +134,15 @@ class Core:
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
         )
+
+    def _run(self, plan: Plan) -> None:
+        began, batch = time.perf_counter(), Batch.of([span for _, span in plan])
+        logits = self.backend.logits(batch)
+        self.scheduler.advance(plan)
+        self._computed += len(batch.tokens)
+        self._sample([request for request, span in plan if span.sampled], logits)
+        if self.disk:
+            self.disk.pace.observe(len(batch.tokens), time.perf_counter() - began)
 
     def _add_sample(self, ticket: Ticket, sample: int) -> None:
         job = ticket.job
@@ -165,6 +189,8 @@ class Core:
         assert request.holding and request.reused is not None
         job, ticket.started = ticket.job, True
         self.cache.publish(request.holding, request.tokens)
+        if self.disk:
+            self.disk.offer(request.namespace, request.tokens)
         self.leases.hit(request.namespace, request.tokens)
         asked = sorted(job.leases, key=lambda lease: lease.tokens)
         leased = tuple(

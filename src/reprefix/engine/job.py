@@ -89,6 +89,7 @@ class Stats:
     """Counts since start, and gauges."""
 
     tokens_reused: int
+    tokens_from_disk: int
     tokens_computed: int
     tokens_generated: int
     tokens_evicted: int

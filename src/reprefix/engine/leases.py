@@ -36,6 +36,7 @@ class _Account:
 
 class Leases:
     def __init__(self, cache: PagedCache, clock: Callable[[], float]) -> None:
+        self.on_change: Callable[[Grant, bool], None] = lambda grant, is_live: None
         self._cache = cache
         self._clock = clock
         self._accounts: dict[str, _Account] = {}
@@ -49,8 +50,13 @@ class Leases:
     def pages(self) -> int:
         return len(self._pages)
 
-    def grant(self, namespace: Namespace, prompt: Sequence[int], lease: Lease) -> bool:
-        """Pin the start of a prompt that is in the tree. A named lease that does not fit raises."""
+    def grant(
+        self, namespace: Namespace, prompt: Sequence[int], lease: Lease, left_s: float | None = None
+    ) -> bool:
+        """Pin the start of a prompt that is in the tree. A named lease that does not fit raises.
+
+        `left_s` is what remains of a lease that began before a restart.
+        """
         tokens = tuple(prompt[: lease.tokens])
         account = self._accounts.get(namespace.tenant, _Account())
         for grant in account.grants:
@@ -70,7 +76,7 @@ class Leases:
         grant = Grant(
             namespace, tokens, lease.ttl_s, lease.name, 0, pages, self._cache.tree.pin(namespace, tokens)
         )
-        self._set_expiry(grant, lease.ttl_s)
+        self._set_expiry(grant, lease.ttl_s if left_s is None else left_s)
         self._accounts[namespace.tenant] = account
         account.grants.append(grant)
         account.pages.update(pages)
@@ -128,6 +134,7 @@ class Leases:
     def _set_expiry(self, grant: Grant, ttl_s: float) -> None:
         grant.expires_at = self._clock() + ttl_s
         self._next_expiry = min(self._next_expiry, grant.expires_at)
+        self.on_change(grant, True)
 
     def _end(self, grant: Grant) -> None:
         account = self._accounts[grant.namespace.tenant]
@@ -137,3 +144,4 @@ class Leases:
         account.pages -= Counter(grant.pages)
         self._pages -= Counter(grant.pages)
         grant.pin.release()
+        self.on_change(grant, False)

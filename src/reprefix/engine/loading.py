@@ -1,18 +1,36 @@
 """Chooses the device, the number type and the backend for a model, and sizes its cache."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from reprefix.engine.backend import Backend
 from reprefix.engine.batching import Batch, Span
+from reprefix.engine.cuda.support import can_fuse, has_bfloat16
 from reprefix.engine.network import Network, Shape, load_model, read_config
 from reprefix.engine.options import EngineOptions
 from reprefix.errors import InvalidInputError
 from reprefix.sizes import format_bytes
+from reprefix.templates.hub import TEXT_FILES, WEIGHT_FILES, model_folder
 
 
-def load_backend(folder: Path, options: EngineOptions) -> Backend:
+@dataclass(frozen=True, slots=True)
+class Folders:
+    model: Path
+    adapters: Mapping[str, Path]
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> "Folders":
+        """What the options name on the hub is downloaded."""
+        files = TEXT_FILES + WEIGHT_FILES
+        adapters = {name: model_folder(str(place), files) for name, place in options.adapters.items()}
+        return cls(model_folder(options.model, files), adapters)
+
+
+def load_backend(folders: Folders, options: EngineOptions) -> Backend:
+    folder = folders.model
     config = read_config(folder)
     shape, device = Shape.of(config), _device(options.device)
     kind, dtype = _choose(shape, device, options.dtype, config.dtype)
@@ -37,8 +55,12 @@ def _choose(
     shape: Shape, device: torch.device, asked: str, stored: torch.dtype | None
 ) -> tuple[type[Backend], torch.dtype]:
     """On a CPU, `auto` never rounds the stored weights."""
-    if device.type == "cuda":
-        return Backend, torch.bfloat16 if asked == "auto" else getattr(torch, asked)
+    if device.type == "cuda" and (asked == "bfloat16" or (asked == "auto" and has_bfloat16(device))):
+        if not can_fuse(shape, device):
+            return Backend, torch.bfloat16
+        from reprefix.engine.cuda.backend import FusedBackend
+
+        return FusedBackend, torch.bfloat16
     if device.type == "cpu" and (asked == "bfloat16" or (asked == "auto" and stored == torch.bfloat16)):
         from reprefix.engine.cpu.backend import PackedBackend, can_pack
 

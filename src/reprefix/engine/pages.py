@@ -18,6 +18,11 @@ class PagePool:
     def free(self) -> int:
         return self.total - len(self._holds)
 
+    @property
+    def touched(self) -> int:
+        """Pages from this one on were never taken."""
+        return len(self._holds) + len(self._returned)
+
     def take(self) -> int:
         """A free page, now held once. Used pages go first, so that memory is touched only as it is needed."""
         assert self.free

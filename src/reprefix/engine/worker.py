@@ -70,7 +70,7 @@ class Worker:
         return self._core.stats()
 
     def close(self) -> None:
-        """Fail the open jobs and stop."""
+        """Fail the open jobs, flush the disk tier and stop."""
         self._stop_taking_jobs()
         self._thread.join()
 
@@ -96,11 +96,13 @@ class Worker:
             while self._follow_orders(core):
                 pass
         core.abort_all(OverloadedError("the engine has stopped"))
+        core.flush()
 
     def _follow_orders(self, core: Core) -> bool:
         """Carry out what is queued, waiting for it if there is no work. False once told to stop."""
+        wait = not core.busy and not core.rest()
         try:
-            while order := self._orders.get(block=not core.busy, timeout=_IDLE_TICK_S):
+            while order := self._orders.get(wait and not core.busy, _IDLE_TICK_S):
                 order()
         except Empty:
             return True

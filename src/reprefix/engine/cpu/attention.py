@@ -31,7 +31,8 @@ from reprefix.engine.cpu.tile import PAIR_BYTES, ROWS, WIDTH, tile
 
 MAX_HEAD_SIZE = 512
 STATE_EXTRA = 2 * LANES  # a query's state is its weighted values, then its total weight and its peak score
-_BLOCK_ROWS = 12 * ROWS
+MAX_GROUP = 96  # also the queries that a thread takes through the pages together
+_BLOCK_STATE = MAX_GROUP * (MAX_HEAD_SIZE + STATE_EXTRA)
 _TILE_SCORES = ROWS * PAGE_TOKENS
 _MASKED, _NO_PEAK = -1e30, -1e20
 _HEADROOM = 6.0  # the peak moves only when a score passes it by this many doublings, which is rare
@@ -149,7 +150,9 @@ def _attend(
 ) -> None:
     splits, kv_heads, tokens, group, stride = state.shape
     size = stride - STATE_EXTRA
-    block_tokens = max(1, _BLOCK_ROWS // group)
+    # Working in `state` itself would let one core's prefetcher take lines that the next core is writing.
+    states = scratch(_BLOCK_STATE, np.float32)
+    block_tokens = MAX_GROUP // group
     blocks = -(-tokens // block_tokens)
     while True:
         item = claim(counter)
@@ -158,11 +161,10 @@ def _attend(
         part, block = item // blocks, blocks - 1 - item % blocks
         split, kv_head = part // kv_heads, part % kv_heads
         start, stop = block * block_tokens, min(tokens, (block + 1) * block_tokens)
-        states = address(state, part * tokens * group * stride)
         last = 0
         for token in range(start, stop):
             last = max(last, positions[token])
-        for row in range(start * group, stop * group):
+        for row in range((stop - start) * group):
             for at in range(0, stride, LANES):
                 store(states, row * stride + at, splat(_NO_PEAK if at > size else 0.0))
         for index in range(split, last // PAGE_TOKENS + 1, splits):
@@ -179,7 +181,7 @@ def _attend(
                     upcoming = tables[owners[end - 1], min(index + splits, tables.shape[1] - 1)]
                     _attend_page(
                         address(queries, (kv_head * tokens + token) * group * size),
-                        address(states, token * group * stride),
+                        address(states, (token - start) * group * stride),
                         address(positions, token),
                         end - token,
                         group,
@@ -191,6 +193,8 @@ def _attend(
                         window,
                     )
                 token = max(end, token + 1)
+        for at in range(0, (stop - start) * group * stride, LANES):
+            store(state, (part * tokens + start) * group * stride + at, load(states, at))
     barrier()
     _merge(state, out)
 

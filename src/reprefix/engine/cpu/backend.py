@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from reprefix.engine.anatomy import Affine, dissect
 from reprefix.engine.backend import Backend
 from reprefix.engine.batching import Batch
-from reprefix.engine.cpu.attention import MAX_HEAD_SIZE
+from reprefix.engine.cpu.attention import MAX_GROUP, MAX_HEAD_SIZE
 from reprefix.engine.cpu.modules import FusedLayer, PackedLinear, PackedStep
 from reprefix.engine.cpu.packing import Packer, aligned
 from reprefix.engine.cpu.simd import FEATURES, LANES
@@ -23,10 +23,9 @@ _MAX_SPLITS = 8
 
 
 def can_pack(shape: Shape) -> bool:
-    whole_tiles = (
-        shape.head_size % WIDTH == shape.hidden_size % WIDTH == 0 and shape.head_size <= MAX_HEAD_SIZE
-    )
-    return whole_tiles and sys.platform == "linux" and {"+avx2", "+fma"} <= FEATURES and link_openmp()
+    whole_tiles = shape.head_size % WIDTH == shape.hidden_size % WIDTH == 0
+    fits = whole_tiles and shape.head_size <= MAX_HEAD_SIZE and shape.heads <= shape.kv_heads * MAX_GROUP
+    return fits and sys.platform == "linux" and {"+avx2", "+fma"} <= FEATURES and link_openmp()
 
 
 class PackedBackend(Backend):
@@ -50,6 +49,12 @@ class PackedBackend(Backend):
         *outer, tokens, size = self._page_shape
         self._pairs = aligned((pages, *outer, tokens * size // 2), np.int32)
         self.kv = torch.from_numpy(self._pairs).view(torch.bfloat16)
+
+    def slot_tokens(self) -> Tensor:
+        tokens, size = self._page_shape[-2:]
+        keys = torch.arange(tokens).view(1, tokens, 1).expand(size // 2, tokens, 2)
+        values = torch.arange(tokens).view(tokens // 2, 1, 2).expand(tokens // 2, size, 2)
+        return torch.stack((keys.flatten(), values.flatten()))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return super().embed(tokens).float()

@@ -8,20 +8,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from reprefix.engine.anatomy import Affine
+from reprefix.engine.backend import ALIGNMENT
 from reprefix.engine.cpu.linear import GATE, multiply
 from reprefix.engine.cpu.simd import LANES, OPERAND, Array
 from reprefix.engine.cpu.tile import WIDTH
 
 _BLOCK_BYTES = 256 << 20
-_LINE_BYTES = 64
 _NO_FLOATS, _NO_OPERANDS = np.empty((0, 0), np.float32), np.empty((0, 0), OPERAND)
 
 
 def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
-    """An uninitialized array that starts on a cache line. NumPy asks for huge pages for large ones."""
+    """An uninitialized array that starts on a page of memory. NumPy asks for huge pages for large ones."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _LINE_BYTES
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

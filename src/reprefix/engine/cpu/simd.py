@@ -3,7 +3,6 @@
 Arrays are C-contiguous and are addressed by flat offset, without bounds checks. uint16 holds bfloat16.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -24,6 +23,7 @@ FEATURES = frozenset((config.CPU_FEATURES or get_host_cpu_features()).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8
 HAS_DOT = "+avx512bf16" in FEATURES
 OPERAND = np.uint16 if HAS_DOT else np.float32  # what the left side of a product is kept in
+_ROUND_DOWN = 0b1001  # and raise no precision flag
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -154,17 +154,29 @@ def any_above(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 @instruction(vector)
 def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Two to the power of x, to 5 parts in 100,000. It is exactly 0 from -127 down."""
+    """Two to the power of a finite x, to about one part in 10,000. Far enough below zero it is exactly 0."""
+    if LANES == 16:
+        every_lane = FLOATS(None), ir.IntType(16)(-1), I32(4)
+        fraction = call(
+            builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, I32(_ROUND_DOWN), *every_lane
+        )
+        return call(
+            builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, _cubic(builder, fraction), x, *every_lane
+        )
     x = _larger(builder, x, FLOATS(-127.0))
     x = builder.select(builder.fcmp_ordered("<", x, FLOATS(127.0)), x, FLOATS(127.0))
-    # Adding 1.5 * 2**23 rounds x and leaves it, with the exponent's bias, in the low bits.
-    rounder = FLOATS(1.5 * 2**23 + 127)
-    whole = builder.fadd(x, rounder)
-    fraction = builder.fsub(x, builder.fsub(whole, rounder))
-    series, *terms = [FLOATS(math.log(2) ** power / math.factorial(power)) for power in range(4, -1, -1)]
+    whole = call(builder, f"llvm.floor.v{LANES}f32", FLOATS, x)
+    power = builder.shl(builder.add(builder.fptosi(whole, INTS), INTS(127)), INTS(23))
+    return builder.fmul(_cubic(builder, builder.fsub(x, whole)), builder.bitcast(power, FLOATS))
+
+
+def _cubic(builder: ir.IRBuilder, fraction: ir.Value) -> ir.Value:
+    """Two to the power of a number between 0 and 1."""
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3, (0, 1)).convert(kind=np.polynomial.Polynomial)
+    series, *terms = [FLOATS(float(term)) for term in reversed(fit.coef)]
     for term in terms:
         series = multiply_add(builder, series, fraction, term)
-    return builder.fmul(series, builder.bitcast(builder.shl(builder.bitcast(whole, INTS), INTS(23)), FLOATS))
+    return series
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
