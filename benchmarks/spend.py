@@ -1,6 +1,6 @@
 """Input cost through the proxy, relative to no caching, beside the floor, the forecast and LiteLLM.
 
-python -m benchmarks.spend [workloads | variations | traces] [--data FOLDER] [--litellm EXECUTABLE]
+python -m benchmarks.spend [workloads | shapes | client_markers | traces] [--data FOLDER] [--litellm PATH]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from benchmarks import traffic
 from benchmarks.gateways import litellm
 from benchmarks.mock import anthropic, openai
 from benchmarks.mock.rig import direct, path_of, proxied
+from benchmarks.shapes import DAY_S, Shapes
 from reprefix import formats
 from reprefix.audit.forecast import Forecast
 from reprefix.chat.usage import Usage
@@ -25,7 +26,8 @@ APIS = {
     "GPT-5.6 Responses": traffic.as_responses,
 }
 AMPLE_USD = 1e6
-DAY_S = 86_400
+WELL_MARKED = ("agent", "rag", "document", "fan_out")
+_MARKERS = {ttl: {"cache_control": {"type": "ephemeral", "ttl": ttl}} for ttl in ("5m", "1h")}
 
 
 def prompt_of(body):
@@ -44,7 +46,7 @@ def forecast(calls, convert, options):
 
 
 def marked(ttl):
-    return lambda body: body | {"cache_control": {"type": "ephemeral", "ttl": ttl}}
+    return lambda body: body | _MARKERS[ttl]
 
 
 async def measure(name, calls, convert, peer=None):
@@ -67,11 +69,11 @@ async def measure(name, calls, convert, peer=None):
     print(f"| {name} | {costs} | {ours / floor:.3f} | {error:+.1%} |", flush=True)
 
 
-async def table(cases, peer=None):
-    for api, convert in APIS.items():
+async def table(cases, apis, peer=None):
+    for api in apis:
         print(f"\n| {api} | Automatic | LiteLLM | reprefix | Floor | Over floor | Forecast |\n{'|---' * 7}|")
         for name, calls in cases.items():
-            await measure(name, calls, convert, peer if api == "Anthropic" else None)
+            await measure(name, calls, APIS[api], peer if api == "Anthropic" else None)
 
 
 async def workloads(arguments):
@@ -83,29 +85,44 @@ async def workloads(arguments):
             url, _ = await stack.enter_async_context(litellm(arguments.litellm, rig.url))
             # As slow as a real first token: a burst takes LiteLLM a while to pass on.
             peer = replace(rig, url=url, burst_latency_s=1.0)
-        await table({name.replace("_", "-"): getattr(made, name)() for name in made.NAMES}, peer)
+        await table(
+            {name.replace("_", "-"): getattr(made, name)() for name in made.NAMES}, arguments.api, peer
+        )
 
 
-async def variations(arguments):
-    """Other sizes, orders, pauses and mixes. The floor knows no expiry, so pauses put it out of reach."""
+async def shapes(arguments):
+    """The floor knows no expiry, so long pauses put it out of reach."""
+    await table(Shapes.from_folder(arguments.data, arguments.seed).cases(arguments.data), arguments.api)
+
+
+def well_marked(name, api):
+    """How a careful client sends a workload: a marker on the part that repeats, and on a growing end."""
+    is_claude = api == "Anthropic"
+    marker = _MARKERS["5m"] if is_claude else {"prompt_cache_breakpoint": {"mode": "explicit"}}
+
+    def convert(body):
+        if name == "document":
+            document, question = body["messages"][0]["content"]
+            body = APIS[api](traffic.request(document | marker, question))
+        else:
+            body = APIS[api](body | {"system": [traffic.text(body["system"]) | marker]})
+        if name == "agent":
+            return body | marker if is_claude else body
+        return body if is_claude else body | {"prompt_cache_options": {"mode": "explicit"}}
+
+    return convert
+
+
+async def client_markers(arguments):
     made = traffic.Workloads.from_folder(arguments.data, arguments.seed)
-    await table(
-        {
-            "25 agents in lockstep": made.agent(25, interleaved=True, pause_s=1),
-            "rag, 6,000-token passages": made.rag(tokens=6000),
-            "rag, 300-token passages": made.rag(tokens=300),
-            "one-off, 1,100 to 30,000 tokens": made.one_off(tokens=(1100, 30_000)),
-            "8 documents, shuffled": made.document(documents=8, tokens=3000, pause_s=2),
-            "a document every 40 minutes": made.document(30, pause_s=2400),
-            "a document every day": made.document(pause_s=DAY_S),
-            "12 waves of 5": made.fan_out(12, 5),
-            "one-off, then fan-out": made.one_off(pause_s=1)
-            + [replace(call, time=call.time + 100) for call in made.fan_out()],
-            "all five mixed": traffic.mixed(
-                made.agent(), made.rag(), made.one_off(), made.document(documents=3), made.fan_out()
-            ),
-        }
-    )
+    print(f"| Proxied over direct | {' | '.join(arguments.api)} |\n|---{'|---' * len(arguments.api)}|")
+    for name in WELL_MARKED:
+        calls, ratios = getattr(made, name)(), []
+        for api in arguments.api:
+            async with direct() as alone, proxied() as rig:
+                convert = well_marked(name, api)
+                ratios.append(await rig.play(calls, convert) / await alone.play(calls, convert))
+        print(f"| {name} | {' | '.join(f'{ratio:.3f}' for ratio in ratios)} |")
 
 
 async def traces(arguments):
@@ -116,10 +133,7 @@ async def traces(arguments):
         for c in calls
         for block in c.body["messages"]
     )
-    in_turn, start = [], 0.0
-    for calls in chains:
-        in_turn += [replace(call, time=call.time + start) for call in calls]
-        start = in_turn[-1].time + DAY_S
+    in_turn = traffic.then(*chains, pause_s=DAY_S)
     orders = {"one after another": in_turn, "all at once": traffic.mixed(*chains)}
     print("| Policy | Conversations | Cost |\n|---|---|---|")
     for ttl in ("5m", "1h"):
@@ -140,11 +154,12 @@ async def traces(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (workloads, variations, traces)}
+    parts = {part.__name__: part for part in (workloads, shapes, client_markers, traces)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", default="workloads", choices=parts)
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("REPREFIX_TEST_DATA", "."), "data"))
     parser.add_argument("--litellm", help="its executable, from an environment of its own")
+    parser.add_argument("--api", nargs="+", choices=APIS, default=list(APIS))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     asyncio.run(parts[arguments.part](arguments))

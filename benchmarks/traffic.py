@@ -132,6 +132,15 @@ def mixed(*workloads):
     return sorted(shifted, key=lambda call: call.time)
 
 
+def then(*workloads, pause_s=5.0):
+    """Several workloads under one key, one after another."""
+    calls, start = [], 0.0
+    for each in workloads:
+        calls += [replace(call, time=call.time + start) for call in each]
+        start = calls[-1].time + pause_s
+    return calls
+
+
 def _anthropic_message(message):
     if message["role"] == "tool":
         result = {

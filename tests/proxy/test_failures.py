@@ -145,7 +145,7 @@ async def test_followers_wait_for_their_leader_and_no_longer(end):
         response = web.StreamResponse(status=200 if end == "begins" else 529)
         await response.prepare(request)
         await response.write(b"data: {}\n\n")
-        await asyncio.Event().wait()
+        return await asyncio.Event().wait()
 
     async with scripted(answer, hold_back_s=3600) as rig:
         leader = asyncio.create_task(rig.send(ask("Lead?")))

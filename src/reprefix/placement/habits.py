@@ -9,9 +9,9 @@ from reprefix.providers import Rules
 PAUSE_EDGES = (1, 2, 3, 4, 6, 8, 12, 24, 48, 96)
 """The upper edges of the histogram of pauses, in default lifetimes."""
 
-# Each unread write shrinks the belief in reuse by this factor. At a premium of a quarter, nine whole prompts
-# written in vain end the betting, which is under 4% of sixty requests.
-_PATIENCE = 0.83
+# Each unread write shrinks the belief in reuse by this factor. At a premium of a quarter, eight whole prompts
+# written in vain end the betting, which is 3.3% of sixty requests.
+_PATIENCE = 0.81
 _PAUSES_KEPT = 1024  # long pauses are rare, so their histogram has a far longer memory
 _FAMILY_CASES = 64  # the most that a family's pauses count beside a member's own
 

@@ -7,6 +7,10 @@ from reprefix.placement.reuse import Stake
 from reprefix.providers import Cache, Chain, Lifetime
 from reprefix.providers.cache import reach
 
+# The chance of a branch at a stake, beyond what its odds show. They cannot show it where the end returns too.
+_BRANCHING = {"fork": 0.3, "system": 0.3}
+_ANY_BRANCHING = 0.1
+
 
 @dataclass(frozen=True, slots=True)
 class Terms:
@@ -26,12 +30,11 @@ class Choice:
 class Chooser:
     """The decision for one request. Positions are -1 where there is none."""
 
-    def __init__(self, chain: Chain, stakes: Sequence[Stake], terms: Terms, cache: Cache, now: float) -> None:
+    def __init__(self, chain: Chain, stakes: Sequence[Stake], terms: Terms, hit: int, long_hit: int) -> None:
         self._chain, self._stakes, self._terms = chain, stakes, terms
         self._rules = rules = chain.rules
         self._rebills = rules.matching == "message-ends"
-        self._hit = cache.longest(chain, now)
-        self._long_hit = longest_lasting(chain, cache, now)
+        self._hit, self._long_hit = hit, long_hit
         self._covered = max((self._hit, *terms.fixed))
         self._fixed_long = max((at for at, s in terms.fixed.items() if s > rules.default.seconds), default=-1)
         # Anthropic refuses a long marker after a short one.
@@ -50,8 +53,8 @@ class Chooser:
         wanted = [at for at in (end, long_end) if at >= 0]
         if not self._finds_hit({*placed, *wanted}, automatic):
             wanted.insert(0, self._hit)
-        # Markers short of the last one cost nothing, and keep shorter entries alive for other requests.
-        wanted += [self._long_hit, *self._by_size(max(end, self._covered))]
+        wanted.append(self._long_hit)
+        wanted += self._spares({*placed, *wanted}, max(end, self._covered))
         if long_end in own and long_end not in terms.fixed:
             placed.discard(long_end)
         free = [
@@ -118,11 +121,29 @@ class Chooser:
             return automatic and self._hit in self._chain.outline.message_ends[-self._rules.lookback :]
         return any(self._hit in reach(self._chain, at) for at in markers if at > self._hit)
 
-    def _by_size(self, end: int) -> list[int]:
-        """The stakes up to `end`, first those that add most to the one before."""
-        positions = [stake.position for stake in self._stakes if stake.position <= end]
-        added = dict(zip(positions, map(self._between, [-1, *positions], positions), strict=True))
-        return sorted(added, key=added.__getitem__, reverse=True)
+    def _spares(self, marked: set[int], end: int) -> list[int]:
+        """The other stakes up to `end`, best first. A marker short of the last one costs nothing.
+
+        It serves the requests that branch off between it and the next.
+        """
+        stakes = [stake for stake in self._stakes if stake.position <= end]
+        further = [*(stake.odds.reuse for stake in stakes[1:]), 0.0]
+        branching = {
+            stake.position: max(0.0, stake.odds.reuse - after) + _BRANCHING.get(stake.kind, _ANY_BRANCHING)
+            for stake, after in zip(stakes, further, strict=False)
+        }
+
+        def gain(at: int) -> float:
+            before = max((each for each in marked if each < at), default=-1)
+            after = min((each for each in marked if each > at), default=end + 1)
+            served = sum(chance for position, chance in branching.items() if at <= position < after)
+            return served * self._between(before, at)
+
+        spares: list[int] = []
+        while len(spares) < self._terms.room and (left := branching.keys() - marked):
+            spares.append(max(left, key=gain))
+            marked = marked | {spares[-1]}
+        return spares
 
     def _between(self, start: int, end: int) -> int:
         tokens = self._chain.tokens

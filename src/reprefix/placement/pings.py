@@ -136,7 +136,7 @@ def only_read(usage: Usage) -> bool:
 
 
 def _best_bridge(stake: Stake, chain: Chain, safe: int, ttl_s: float) -> tuple[float, float]:
-    """By the pauses seen: the most that pings can be expected to save, and the pause that they then bridge."""
+    """By the pauses seen: the most that pings are expected to save, and the pause that they then bridge."""
     rules, tokens = chain.rules, chain.tokens[stake.position]
     unit_s = rules.default.seconds
     saving = (tokens - safe) * (rules.default.write - rules.read)

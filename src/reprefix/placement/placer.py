@@ -13,12 +13,14 @@ from reprefix import formats
 from reprefix.chat.request import Document, Request
 from reprefix.formats.documents import dig
 from reprefix.formats.segments import TTLS
+from reprefix.placement.allowance import Allowance
 from reprefix.placement.keys import Keys
-from reprefix.placement.markers import Chooser, Terms
+from reprefix.placement.markers import Chooser, Terms, longest_lasting
 from reprefix.placement.prewarm import is_prewarm
-from reprefix.placement.reuse import Reuse, Stake
+from reprefix.placement.reuse import Hope, Reuse, Stake
 from reprefix.providers import Cache, Chain, Markers
 from reprefix.providers.cache import breakpoints
+from reprefix.providers.recent import Recent
 
 MAX_ENTRIES = 60_000
 _WORTH_WAITING_TOKENS = 512
@@ -33,6 +35,7 @@ class Placement:
     markers: Markers  # the client's and ours
     stakes: Sequence[Stake] = ()
     changes: dict[str, Any] = field(default_factory=dict)  # as the log gives them
+    hit: int = -1  # the position that its markers should read
 
 
 class Placer:
@@ -42,7 +45,9 @@ class Placer:
         self.cache = Cache(MAX_ENTRIES)
         self.listeners: list[Listener] = []
         self._reuse = Reuse()
+        self._allowance = Allowance()
         self._keys = Keys()
+        self._unanswered: Recent[Sequence[Stake]] = Recent(2_000)
 
     def place(self, request: Request, chain: Chain, tenant: str, now: float) -> Placement:
         """Decide for a request that is about to leave, and learn from it."""
@@ -52,7 +57,7 @@ class Placer:
         if not len(chain) or chain.outline.stored_state or is_prewarm(request):
             return untouched
         if request.format in rules.marker_formats:
-            return self._mark(request, chain, now)
+            return self._mark(request, chain, tenant, now)
         takes_key = rules.key == "routes" and isfinite(rules.overflow_per_minute)
         takes_key &= request.format in ("chat", "responses") and "prompt_cache_key" not in request.settings
         if takes_key and chain.total >= rules.minimum_tokens:
@@ -76,17 +81,25 @@ class Placer:
         for listener in self.listeners:
             listener(placement.chain, placement.markers, sent_at)
 
+    def abandon(self, placement: Placement) -> None:
+        """The request failed before its response began, so sending it again is no sign of reuse."""
+        if placement.stakes:
+            self._unanswered.store(placement.chain.names[-1:], placement.stakes)
+
     def replay(self, chain: Chain, markers: Markers, sent_at: float) -> None:
         """Learn from a request that another proxy sent."""
         if chain.rules.marker_formats and len(chain) and not chain.outline.stored_state:
             self._reuse.see(chain, sent_at)
         self.cache.send(chain, sent_at, markers, readable_after_s=0)
 
-    def _mark(self, request: Request, chain: Chain, now: float) -> Placement:
+    def _mark(self, request: Request, chain: Chain, tenant: str, now: float) -> Placement:
         options = dig(request.body, "prompt_cache_options") or {}
         automatic = chain.outline.message_ends[-1:]
-        # A client that has placed its markers knows its traffic: past them, only evidence makes us write.
-        stakes = self._reuse.see(chain, now, hopeful=bool(automatic) or not request.markers)
+        hit = self.cache.longest(chain, now)
+        hope: Hope = "all" if self._allowance.earn(tenant, chain, hit) else "conversations"
+        if request.markers and not automatic:
+            hope = "none"  # the client knows its traffic: past its markers, only evidence makes us write
+        stakes = self._take_unanswered(chain) or self._reuse.see(chain, now, hope)
         opted_out = options.get("mode") == "explicit" and not request.markers
         if not stakes or opted_out:
             return Placement(request.body, chain, chain.markers)
@@ -94,7 +107,9 @@ class Placer:
         rules = chain.rules
         longest = rules.default if request.format == "chat" else rules.longest
         terms = Terms(asked | chain.markers, rules.max_markers - len(request.markers), longest)
-        choice = Chooser(chain, stakes, terms, self.cache, now).choose()
+        choice = Chooser(chain, stakes, terms, hit, longest_lasting(chain, self.cache, now)).choose()
+        written = {*choice.added, *(automatic if choice.automatic else ())}
+        self._allowance.spend(tenant, _bets(chain, stakes, written, max((hit, *terms.fixed))))
 
         style = formats.FORMATS[request.format].marker_style
         assert style
@@ -109,7 +124,20 @@ class Placer:
             body = body | {"prompt_cache_options": options | {"mode": "explicit"}}
             chain = in_explicit_mode(chain)
         markers = chain.markers | {at: lifetime.seconds for at, lifetime in choice.added.items()}
-        return Placement(body, chain, markers, stakes, changes)
+        return Placement(body, chain, markers, stakes, changes, hit)
+
+    def _take_unanswered(self, chain: Chain) -> Sequence[Stake] | None:
+        if stakes := self._unanswered.get(chain.names[-1]):
+            self._unanswered.store(chain.names[-1:], ())
+        return stakes
+
+
+def _bets(chain: Chain, stakes: Sequence[Stake], written: set[int], covered: int) -> dict[int, float]:
+    """The new prefixes that we write without proof, each with its share of the request's cost."""
+    start = chain.tokens[covered] if covered >= 0 else 0
+    cost = chain.total - start * (1 - chain.rules.read)
+    unproven = (stake.position for stake in stakes if not stake.proven and stake.position > covered)
+    return {chain.names[at]: (chain.tokens[at] - start) / cost for at in unproven if at in written}
 
 
 def in_explicit_mode(chain: Chain) -> Chain:

@@ -18,9 +18,11 @@ MAX_PREFIXES = 120_000
 _MAX_POINTS = 24_000
 _MAX_HABITS = 8_000
 _TURNS = 3  # a conversation's first and second turns often fare differently from the rest
+_PAGE_RATIO = 4  # a document's pages are within this factor of its largest; questions are smaller
 _UNDERCOUNT = 0.7  # our token counts are estimates, and a marker short of the minimum is harmless
 
-Kind = Literal["tools", "system", "history", "bulk", "penultimate", "end", "new fork", "fork"]
+Kind = Literal["tools", "system", "history", "bulk", "last page", "penultimate", "end", "new fork", "fork"]
+Hope = Literal["all", "conversations", "none"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +62,10 @@ class Reuse:
         self._points: Recent[_Point] = Recent(_MAX_POINTS)
         self._habits: Recent[Habit] = Recent(_MAX_HABITS)
 
-    def see(self, chain: Chain, now: float, hopeful: bool = True) -> list[Stake]:
+    def see(self, chain: Chain, now: float, hope: Hope = "all") -> list[Stake]:
         """Learn from a request, and give its stakes, shortest first.
 
-        Unless `hopeful`, new content counts as unlikely to return until some like it has.
+        Outside `hope`, new content counts as unlikely to return until some like it has.
         """
         known = bisect_left(chain.names, True, key=lambda name: self._visits.get(name) is None)
         forks = self._settle(chain, known, now)
@@ -71,7 +73,7 @@ class Reuse:
         branch = _markable_before(chain, known)
         kinds: dict[int, Kind] = dict.fromkeys(forks[:1] + forks[-1:], "fork")
         if last is None:
-            visit = _Visit(now, len(chain), chain.root)
+            visit = _Visit(now, len(chain), 0)
         elif last.length == known < len(chain):
             visit = _next_visit(last, chain, now, is_turn=True)
         elif branch in forks or branch < 0:
@@ -86,6 +88,7 @@ class Reuse:
         # A bet weighs what it is of the request's cost, so that cheap bets may go on for longer.
         new = chain.total - shared * is_warm
         weight = new / (new + chain.rules.read * (chain.total - new) or 1)
+        hopeful = hope == "all" or (hope == "conversations" and visit.turn > 0)
         stakes = []
         for at, kind in sorted((kinds | _cuts(chain, known)).items()):
             if chain.tokens[at] >= _UNDERCOUNT * chain.rules.minimum_tokens:
@@ -116,7 +119,7 @@ class Reuse:
         self, chain: Chain, at: int, kind: Kind, visit: _Visit, shared: int
     ) -> tuple[Habit, Habit]:
         """A fork has a habit of its own. Other prefixes share one with those of like place and size."""
-        family = (chain.root, kind, 0 if kind == "fork" else visit.turn)
+        family = (chain.scope, kind, 0 if kind == "fork" else visit.turn)
         shape = _magnitude(chain.tokens[at] - shared), _magnitude(chain.total - chain.tokens[at])
         own = chain.names[at] if kind == "fork" else (family, visit.template, shape)
         return self._habit(own), self._habit(family)
@@ -140,11 +143,14 @@ def _cuts(chain: Chain, known: int) -> dict[int, Kind]:
     if known == length:
         return {}
     sizes = outline.segments.sizes[known:]
+    largest = max(sizes)
+    last_page = next(at for at in reversed(range(len(sizes))) if sizes[at] * _PAGE_RATIO >= largest)
     _, system_start, messages_start = outline.segments.starts
     # Where two coincide, the later name stands.
     ends: dict[Kind, int] = {
         "penultimate": length - 1,
-        "bulk": known + sizes.index(max(sizes)) + 1,
+        "last page": known + last_page + 1,
+        "bulk": known + sizes.index(largest) + 1,
         "history": outline.replies.rfind(1) + 1,
         "tools": system_start,
         "system": messages_start,

@@ -23,6 +23,7 @@ class Chain:
         self.rules = rules
         self.markers = dict(outline.markers)
         self.total = prompt_tokens or outline.tokens or estimate_tokens(sum(outline.segments.sizes), rules)
+        self.scope = scope
         self.root = hash((scope, outline.key))
         self.names, self.tokens = self._name(outline.segments), self._measure(outline.segments)
         # The names and lengths of all the prefixes that this cache tells apart, even inside a segment.

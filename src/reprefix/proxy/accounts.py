@@ -39,13 +39,12 @@ class Accounts:
             registry=self.registry,
         )
 
-    def book(self, exchange: Exchange, now: float) -> None:
+    def book(self, exchange: Exchange, receipt: Receipt, now: float) -> None:
         self._requests.labels(exchange.status).inc()
         for change in exchange.notes:
             self._changes.labels(change).inc()
         if waited_s := exchange.notes.get("held_s"):
             self._waits.observe(waited_s)
-        receipt = exchange.reading.receipt if exchange.reading else Receipt()
         if (usage := receipt.usage) and usage.read is not None:
             for kind in ("fresh", "read", "written", "written_long"):
                 self._tokens.labels(kind).inc(getattr(usage, kind) or 0)

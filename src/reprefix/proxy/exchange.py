@@ -21,6 +21,7 @@ class Exchange:
     is_metered: bool = False  # it sends a prompt to be computed
     rules: Rules | None = None
     notes: dict[str, Any] = field(default_factory=dict)  # what we changed or decided
+    expects_hit: bool = False  # by the rules, from a marker of ours
     status: int = CLIENT_LEFT
     ttft_s: float | None = None
     reading: Reading | None = None

@@ -9,7 +9,8 @@ from msgspec import Struct, msgpack
 
 from reprefix.dispatch.routing import Router, Trail
 from reprefix.dispatch.shared import Feed
-from reprefix.placement.placer import Placer
+from reprefix.placement.pings import Schedule
+from reprefix.placement.placer import MAX_ENTRIES, Placer
 from reprefix.providers import Chain, Markers, Rules
 from reprefix.providers.outline import Links, Outline
 from reprefix.providers.recent import Recent
@@ -72,24 +73,34 @@ class Knowledge:
 class _Placed(Struct, array_like=True):
     outline: Any
     rules: bytes
-    root: int
+    scope: Any
     markers: dict[int, float]
     sent_at: float
 
 
-def share_placement(placer: Placer, feed: Feed) -> None:
-    """Each proxy's placer then sees the requests of all. Their chains must be portable."""
+def share_placement(placer: Placer, feed: Feed, pings: Schedule[Any] | None = None) -> None:
+    """Each proxy's placer then sees the requests of all. Their chains must be portable.
+
+    Of the proxies that have sent a prefix, only the last keeps it warm.
+    """
     encoder = msgpack.Encoder(enc_hook=array.tolist)
+    last_sent: Recent[float] = Recent(MAX_ENTRIES)
 
     def publish(chain: Chain, markers: Markers, sent_at: float) -> None:
-        placed = _Placed(chain.outline, encoder.encode(chain.rules), chain.root, dict(markers), sent_at)
+        if chain.rules.provider == "self-hosted":
+            return  # nothing is placed, and its small blocks would fill Redis
+        last_sent.store(chain.names, sent_at)
+        placed = _Placed(chain.outline, encoder.encode(chain.rules), chain.scope, dict(markers), sent_at)
         feed.publish("placement", encoder.encode(placed))
 
     def replay(message: bytes) -> None:
         placed = msgpack.decode(message, type=_Placed)
-        chain = Chain(_outline(**placed.outline), _rules(placed.rules), scope=None)
-        chain.root = placed.root
+        chain = Chain(_outline(**placed.outline), _rules(placed.rules), placed.scope)
         placer.replay(chain, placed.markers, placed.sent_at)
+        if pings:
+            for name in chain.names:
+                if (last_sent.get(name) or 0) < placed.sent_at:
+                    pings.drop(name)
 
     placer.listeners.append(publish)
     feed.subscribe("placement", replay)

@@ -9,6 +9,7 @@ from pathlib import Path
 from aiohttp import ClientResponse, web
 
 from reprefix import formats
+from reprefix.chat.usage import Receipt
 from reprefix.dispatch.holdback import DEFAULT_WAIT_S, HoldBack
 from reprefix.logs.record import Log
 from reprefix.placement.budget import Budget, DailyBudget
@@ -69,7 +70,7 @@ class Proxy:
                 return response
             async with self._upstream.open(exchange.call) as reply:
                 if "refused" in exchange.notes and reply.ok:
-                    self._patcher.pause(exchange.call, self._clock())
+                    self._patcher.pauses.refused(exchange.call, self._clock())
                 return await self._relay(client, reply, exchange)
         except UPSTREAM_ERRORS as error:
             failure = failure_of(error)
@@ -78,7 +79,13 @@ class Proxy:
         finally:
             if exchange.is_metered:
                 with failing_open(exchange):
-                    self.accounts.book(exchange, self._clock())
+                    self._close(exchange, self._clock())
+
+    def _close(self, exchange: Exchange, now: float) -> None:
+        receipt = exchange.reading.receipt if exchange.reading else Receipt()
+        if exchange.expects_hit and receipt.usage:
+            self._patcher.pauses.expected_hit(exchange.call, receipt.usage, now)
+        self.accounts.book(exchange, receipt, now)
 
     async def _receive(self, client: web.BaseRequest, tenant: str) -> Exchange:
         target, headers = client.rel_url.raw_path_qs, end_to_end(client.headers)
@@ -112,8 +119,11 @@ class Proxy:
         exchange.notes |= patch.changes
         with ExitStack() as lead:
             release = lead.enter_context(self._hold_back.lead(patch.cold_writes))
+            unanswered = lead.enter_context(ExitStack())
+            unanswered.callback(self.placer.abandon, patch.placement)
 
             def written() -> None:
+                unanswered.pop_all()
                 with failing_open(exchange):
                     self._confirm(exchange, patch, sent_at)
                 release()

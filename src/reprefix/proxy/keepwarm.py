@@ -17,7 +17,7 @@ from reprefix.proxy.accounts import Accounts, price_of
 from reprefix.proxy.exchange import Exchange
 from reprefix.proxy.upstream import Upstream
 
-_TICK_S = 1.0
+_TICK_S = 0.25
 _TIMEOUT_S = 25.0
 _OF_ONE_REQUEST = ("idempotency-key", "x-client-request-id", "x-request-id")
 

@@ -54,7 +54,7 @@ async def launch(
 
 
 def _sharing(feed: Feed, proxy: Proxy, fleet: Fleet | None) -> Feed:
-    share_placement(proxy.placer, feed)
+    share_placement(proxy.placer, feed, proxy.keep_warm.schedule if proxy.keep_warm else None)
     if fleet:
         fleet.knowledge.share(feed)
     connected = Gauge(

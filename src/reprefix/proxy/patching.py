@@ -14,11 +14,11 @@ from reprefix.errors import ReprefixError
 from reprefix.placement.placer import Placement, Placer
 from reprefix.placement.repair import Repairer
 from reprefix.providers import Chain
-from reprefix.providers.recent import Recent
 from reprefix.proxy.exchange import Exchange
+from reprefix.proxy.pauses import Pauses
 from reprefix.proxy.upstream import Call
 
-REFUSAL_PAUSE_S = 600.0
+_BODY_SIGNATURES = ("content-digest", "content-md5", "digest", "x-amz-content-sha256", "x-amz-date")
 
 # A cache field, or the complaints that a gateway makes about one or about a string turned into blocks.
 _OF_OUR_PATCH = re.compile(
@@ -54,13 +54,16 @@ class Patch:
 class Patcher:
     def __init__(self, repair: bool, portable: bool) -> None:
         self.placer = Placer()
+        self.pauses = Pauses()
         self._repairer = Repairer() if repair else None
         self._portable = portable
-        self._paused_until: Recent[float] = Recent(2_000)
 
     def draft(self, exchange: Exchange) -> Draft | None:
         call, rules = exchange.call, exchange.rules
-        if not call.request or not rules or exchange.started_at < (self._paused_until.get(_scope(call)) or 0):
+        if not call.request or not rules or any(name in call.headers for name in _BODY_SIGNATURES):
+            return None
+        if self.pauses.holds(call, exchange.started_at):
+            exchange.notes["paused"] = True
             return None
         with failing_open(exchange):
             request, repairs = call.request, list[str]()
@@ -77,12 +80,9 @@ class Patcher:
             if changes:
                 formats.check_markers(formats.FORMATS[request.format].parse(placement.body))
                 call = replace(call, body=formats.encode(placement.body), request=request)
+            exchange.expects_hit = placement.hit >= 0 and "markers" in changes
             return Patch(call, request, placement, changes, self.placer.cold_writes(placement, now))
         return None
-
-    def pause(self, call: Call, now: float) -> None:
-        """The upstream took the original and not our patch, so spare its next requests the detour."""
-        self._paused_until.store((_scope(call),), now + REFUSAL_PAUSE_S)
 
 
 @contextmanager
@@ -97,7 +97,3 @@ def failing_open(exchange: Exchange) -> Iterator[None]:
         # The message could quote a prompt.
         where = "".join(traceback.format_tb(error.__traceback__))
         logging.getLogger(__name__).error("%s; the request was unaffected\n%s", type(error).__name__, where)
-
-
-def _scope(call: Call) -> int:
-    return hash((call.tenant, call.request and (call.request.format, call.request.model)))

@@ -1,6 +1,7 @@
 """`reprefix warm`: writes a file's prompts into a cache before the first user needs them."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -20,20 +21,23 @@ from reprefix.proxy.relay import UPSTREAM_ERRORS
 from reprefix.proxy.upstream import Call, Origin, Upstream, Vendors, failure_of, open_session
 from reprefix.web.gate import ANONYMOUS
 
+TIMEOUT_S = 600.0
+
 
 @dataclass(frozen=True, slots=True)
 class _Api:
     path: str
+    provider: str
     key_variable: str
     key_header: str = "authorization"
 
 
 _APIS: Mapping[FormatName, _Api] = {
-    "anthropic": _Api("/v1/messages", "ANTHROPIC_API_KEY", "x-api-key"),
-    "chat": _Api("/v1/chat/completions", "OPENAI_API_KEY"),
-    "responses": _Api("/v1/responses", "OPENAI_API_KEY"),
-    "completions": _Api("/v1/completions", "OPENAI_API_KEY"),
-    "gemini": _Api("/v1beta/models/{model}:generateContent", "GEMINI_API_KEY", "x-goog-api-key"),
+    "anthropic": _Api("/v1/messages", "anthropic", "ANTHROPIC_API_KEY", "x-api-key"),
+    "chat": _Api("/v1/chat/completions", "openai", "OPENAI_API_KEY"),
+    "responses": _Api("/v1/responses", "openai", "OPENAI_API_KEY"),
+    "completions": _Api("/v1/completions", "openai", "OPENAI_API_KEY"),
+    "gemini": _Api("/v1beta/models/{model}:generateContent", "gemini", "GEMINI_API_KEY", "x-goog-api-key"),
 }
 
 
@@ -45,9 +49,12 @@ class Warmer:
     headers: Mapping[str, str]
     long: bool  # buy the longer lifetime for the markers that we add
 
-    async def warm(self, entries: Iterable[Entry]) -> AsyncIterator[tuple[Entry, Usage | str | None]]:
+    async def warm(self, entries: Sequence[Entry]) -> AsyncIterator[tuple[Entry, Usage | str | None]]:
         """One by one, so that later prompts read what they share. Gives the usage, or what went wrong."""
         rulebook = Rulebook()
+        apis = (_APIS.get(entry.request.format) for entry in entries if entry.request)
+        if self.key and not self.upstream_url and len({api.provider for api in apis if api}) > 1:
+            raise InvalidInputError("one --api-key would go to several vendors; set each one's variable")
         async with open_session() as session:
             upstream = Origin(session, self.upstream_url) if self.upstream_url else Vendors(session)
             for entry in entries:
@@ -64,8 +71,10 @@ class Warmer:
         key = (self.key or self.environment.get(api.key_variable, "")).strip()
         if not (key or self.upstream_url):
             raise InvalidInputError(f"set {api.key_variable}, or give --api-key or --upstream")
-        if not (rules or self.upstream_url):
-            raise InvalidInputError(f"no provider is known to cache {request.model!r}; give --upstream")
+        if not (self.upstream_url or (rules and rules.provider == api.provider)):
+            raise InvalidInputError(
+                f"{api.provider} is not known to cache {request.model!r}; give --upstream"
+            )
         headers = CIMultiDict({"content-type": "application/json"})
         if key:
             headers[api.key_header] = f"Bearer {key}" if api.key_header == "authorization" else key
@@ -106,7 +115,7 @@ def read_requests(path: Path) -> list[Entry]:
 async def _send(upstream: Upstream, call: Call) -> Usage | None:
     meter = formats.Meter()
     try:
-        async with upstream.open(call) as reply:
+        async with asyncio.timeout(TIMEOUT_S), upstream.open(call) as reply:
             meter.feed(await reply.read())
     except UPSTREAM_ERRORS as error:
         raise failure_of(error) from None
