@@ -97,6 +97,7 @@ def test_samples_logprobs_and_stops(client):
     assert stopped.message.content == "The capital of France is "
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_take_texts_and_token_ids(client):
     prompts = ["The capital of France is", "One, two, three,"]
     reply = client.completions.create(model=MODEL, prompt=prompts, max_tokens=2, temperature=0, n=2)
@@ -118,14 +119,18 @@ def test_models(client):
     [
         ({"model": "gpt-6"}, openai.NotFoundError, MODEL),
         ({"temperature": 3}, openai.BadRequestError, "temperature"),
-        ({"question": QUESTION * 2000}, openai.BadRequestError, "context_length_exceeded"),
+        ({"question": QUESTION * 2000}, openai.BadRequestError, "prompt is too long"),
         ({"question": QUESTION * 50_000, "stream": True}, openai.BadRequestError, "characters"),
         (
             {"web_search_options": {"search_context_size": "low"}},
             openai.BadRequestError,
             "web_search_options",
         ),
-        ({"reasoning_effort": "high"}, openai.BadRequestError, "thinking"),
+        (
+            {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}},
+            openai.BadRequestError,
+            "thinking",
+        ),
         ({"logit_bias": {"999999": 1}}, openai.BadRequestError, "token ids"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},

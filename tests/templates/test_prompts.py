@@ -33,7 +33,7 @@ def stock_tokens(model, messages, **options):
 @given(st.lists(st.tuples(st.sampled_from(["system", "user", "assistant"]), prose), min_size=1, max_size=4))
 def test_messages_tokenize_as_in_transformers(turns):
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert real(SMOL).template.encode_messages(messages) == stock_tokens(real(SMOL), messages)
+    assert list(real(SMOL).template.render_messages(messages).tokens) == stock_tokens(real(SMOL), messages)
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
@@ -63,9 +63,9 @@ def test_the_generic_tool_template():
         "<|im_start|>system\nYou can call these tools:\n<tools>\n"
         '{"name": "time", "description": "The time", "parameters": {"type": "object", "properties": {}}}\n'
         "</tools>\nTo call one, write:\n"
-        '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>\nBe brief.<|im_end|>\n'
+        "<tool_call>\nits name\nits arguments, as a JSON object\n</tool_call>\nBe brief.<|im_end|>\n"
         "<|im_start|>user\nWeather?<|im_end|>\n<|im_start|>assistant\n"
-        '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Zürich"}}\n</tool_call><|im_end|>\n'
+        '<tool_call>\nget_weather\n{"city": "Zürich"}\n</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>\nSunny\n</tool_response>\n"
         "What does this result tell us?<|im_end|>\n"
         "<|im_start|>assistant\n"
@@ -188,7 +188,7 @@ def test_bad_input_is_refused():
     with pytest.raises(InvalidInputError, match="surrogate"):
         template.encode("\ud800")
     with pytest.raises(InvalidInputError, match="role"):
-        template.encode_messages([{"content": "Hi"}])
+        template.render_messages([{"content": "Hi"}])
 
 
 def test_bad_files_are_refused(tmp_path):

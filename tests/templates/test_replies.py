@@ -17,12 +17,13 @@ from tests.templates.models import CITY, SMOL, TIME, VISION, WEATHER, asking, re
 TOOLS = (WEATHER, TIME)
 ARGUMENTS = json.dumps({"city": 'a "}" \\ {'})
 TAGGED = f'<tool_call>\n{{"name": "get_weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+GENERIC = f"<tool_call>\nget_weather\n{ARGUMENTS}\n</tool_call>"
 SECOND = '\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 CALLED = [("get_weather", ARGUMENTS)]
 REPLIES = [
     ("generic", "It is <b>sunny</b> <tool\n", [("text", "It is <b>sunny</b> <tool\n")]),
-    ("generic", TAGGED, CALLED),
-    ("generic", f"Let me see.\n{TAGGED}", [("text", "Let me see."), *CALLED]),
+    ("generic", GENERIC, CALLED),
+    ("generic", f"Let me see.\n{GENERIC}", [("text", "Let me see."), *CALLED]),
     ("tagged", f"One moment.\n{TAGGED}{SECOND}", [("text", "One moment."), *CALLED, ("time", "{}")]),
     ("thinking", f"<think>\nI ask.\n</think>\n\n{TAGGED}", [("reasoning", "I ask."), *CALLED]),
     ("thinking", "<think>\n\n</think>\n\nHi", [("text", "Hi")]),
@@ -71,7 +72,7 @@ def test_a_call_comes_back_in_history_as_the_model_wrote_it(family, name, reply,
     assert model.text(replace(first, turns=turns)).startswith(model.text(first) + reply + "<|im_end|>")
 
 
-@pytest.mark.parametrize("name", ["generic", "tagged", "thinking"])
+@pytest.mark.parametrize("name", ["tagged", "thinking"])
 @pytest.mark.parametrize(
     ("choice", "reply"),
     [
@@ -89,16 +90,24 @@ def test_the_grammar_forbids(family, name, choice, reply):
     assert not family(name).allows(rendered, reply)
 
 
+def test_a_marker_that_is_plain_text_binds_too(family):
+    model = family("generic")
+    assert not model.allows(model.template.render(asking(tools=TOOLS)), "Well <tool_call> is how I call")
+    assert not model.allows(
+        model.template.render(asking(tools=TOOLS, tool_choice=ToolChoice("none"))), GENERIC
+    )
+
+
 def test_an_answer_in_json_may_spell_a_call(family):
     rendered = family("generic").template.render(asking(tools=TOOLS, schema=CITY))
     answer = '{"city": "<tool_call>"}'
-    assert [family("generic").allows(rendered, reply) for reply in (answer, TAGGED, "Hi")] == [
+    assert [family("generic").allows(rendered, reply) for reply in (answer, GENERIC, "Hi")] == [
         True,
         True,
         False,
     ]
     assert read(rendered.outline, answer) == [("text", answer)]
-    assert read(rendered.outline, TAGGED) == CALLED
+    assert read(rendered.outline, GENERIC) == CALLED
 
 
 def test_thinking_has_a_switch_and_a_budget(family):

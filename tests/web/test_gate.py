@@ -69,3 +69,11 @@ def test_foreign_pages_cannot_drive_a_keyless_server(headers):
 @pytest.mark.parametrize("host", ["localhost:8000", "LOCALHOST", "[::1]:8000", "[::1]", "127.0.0.1"])
 def test_local_names_are_admitted(host):
     assert Gate("localhost").admit(call(host=host, origin=f"http://{host}")) == ANONYMOUS
+
+
+def test_only_a_local_monitor_needs_no_key():
+    Gate("127.0.0.1", ["k1"]).admit_monitor(call())
+    Gate("0.0.0.0", ["k1"]).admit_monitor(call(x_api_key="k1"))
+    for host, request in (("0.0.0.0", call()), ("127.0.0.1", call(host="models.example"))):
+        with pytest.raises(RefusedError):
+            Gate(host, ["k1"]).admit_monitor(request)

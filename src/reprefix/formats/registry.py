@@ -11,7 +11,7 @@ from reprefix.errors import InvalidInputError
 from reprefix.formats import parsers
 from reprefix.formats.documents import dig
 
-_MODEL_IN_URL = re.compile(r"/model/(.+)/[^/]+$|/models/([^/]+):\w+$|/deployments/([^/]+)/")
+_MODEL_IN_URL = re.compile(r"/model/(.+)/[^/]+$|/models/(.+):\w+$|/deployments/([^/]+)/")
 _STREAMING_URL = re.compile(r"(-stream|:stream\w+)$")
 
 

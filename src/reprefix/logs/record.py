@@ -32,7 +32,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str
     request: Any  # the client's document, or null if it was not JSON
     status: int  # 499 if the client left before the reply ended
-    response: Any  # a document, or null for a stream
+    response: Any  # a document; for a stream, null or its plain form
     sse: str | None
     beta: str | None = None  # the anthropic-beta header
     ttft_s: float | None = None

@@ -98,9 +98,8 @@ class _Door:
         return web.json_response({"status": "ok" if alive else "stopped"}, status=200 if alive else 503)
 
     async def metrics(self, request: web.Request) -> web.StreamResponse:
-        """Behind the gate, since the totals move with every tenant's hits."""
         try:
-            self._gate.admit(request)
+            self._gate.admit_monitor(request)
         except RefusedError as error:
             return web.Response(status=error.status, text=str(error))
         return metrics_response(self._metrics.registry)

@@ -76,6 +76,8 @@ class Exchange:
             await patiently(self.request, self.response.write(chunk))
 
     async def end_stream(self, chunk: bytes, status: int = 200) -> None:
+        if self._streamed and self._chunks is not None:
+            self._document = self._streamed.document()  # it has the usage, which a stream may leave out
         await self.send(chunk)
         await self._finish(status)
 

@@ -1,5 +1,7 @@
 """The endpoints that take a prompt, and those about stored responses."""
 
+import asyncio
+
 from reprefix.chat.generation import Generation
 from reprefix.chat.reply import Began
 from reprefix.chat.request import Document
@@ -39,6 +41,10 @@ class Generating:
             while not run.is_over:
                 await exchange.send(chunk)
                 chunk = await self._advance(exchange, run, reply)
+        if generation.tools:
+            await asyncio.to_thread(
+                service.prepare_next_turn, generation, exchange.tenant, reply.turn, run.tokens
+            )
         if generation.store:
             stored = Stored((*generation.turns, reply.turn), encode(reply.document()))
             service.history.add(exchange.tenant, reply.id, stored)
@@ -68,7 +74,8 @@ class Generating:
 
     async def _advance(self, exchange: Exchange, run: Run, reply: Reply) -> bytes:
         events = await run.events()
-        if exchange.ttft_s is None and isinstance(began := events[0], Began):
-            exchange.ttft_s = exchange.elapsed_s
-            self._metrics.time_first_token(began.usage, exchange.ttft_s)
+        for event in events:
+            if isinstance(event, Began):
+                exchange.ttft_s = exchange.ttft_s or exchange.elapsed_s
+                self._metrics.count_prompt(event.usage, exchange.elapsed_s)
         return b"".join(map(reply.add, events))

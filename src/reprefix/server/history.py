@@ -1,16 +1,15 @@
 """Responses kept in memory, for `previous_response_id`."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from sys import getsizeof
 from threading import Lock
 
-from reprefix.chat.generation import Image, Turn
+from reprefix.chat.generation import Part, Turn
 from reprefix.templates.messages import leaves
 from reprefix.web.statuses import RefusedError
 
 MAX_HISTORY_BYTES = 128 * 2**20
-
-_PART_BYTES = 300  # of the objects around a part's content
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +19,11 @@ class Stored:
 
     @property
     def size(self) -> int:
-        contents = (part.data if isinstance(part, Image) else repr(part) for part in leaves(self.turns))
-        return len(self.response) + sum(len(content) + _PART_BYTES for content in contents)
+        return len(self.response) + sum(_size(part) for part in leaves(self.turns))
+
+
+def _size(part: Part) -> int:
+    return sum(getsizeof(getattr(part, field.name)) for field in fields(part))
 
 
 class History:

@@ -11,8 +11,8 @@ from reprefix.engine.job import Stats
 from reprefix.web.metrics import LATENCY_BUCKETS_S, new_registry
 
 _COUNTERS = {
-    "tokens_reused": "Prompt tokens taken from the cache",
-    "tokens_computed": "Prompt tokens computed",
+    "tokens_from_disk": "Prompt tokens read back from the cache folder",
+    "tokens_computed": "Tokens run through the model, of prompts and replies",
     "tokens_generated": "Tokens generated",
     "tokens_evicted": "Tokens evicted from the cache",
     "preemptions": "Running requests set aside for want of memory",
@@ -33,6 +33,10 @@ class Metrics:
         self._requests = Counter(
             "reprefix_requests", "Requests answered", ["api", "status"], registry=self.registry
         )
+        self._prompted = Counter("reprefix_tokens_prompted", "Tokens in prompts", registry=self.registry)
+        self._reused = Counter(
+            "reprefix_tokens_reused", "Tokens in prompts that came from the cache", registry=self.registry
+        )
         first_token = Histogram(
             "reprefix_time_to_first_token_seconds",
             "From a request's arrival to its first token. A hit reuses at least half of the prompt",
@@ -45,9 +49,11 @@ class Metrics:
     def count_request(self, api: str, status: int) -> None:
         self._requests.labels(api, status).inc()
 
-    def time_first_token(self, usage: Usage, seconds: float) -> None:
+    def count_prompt(self, usage: Usage, ttft_s: float) -> None:
+        self._prompted.inc(usage.prompt)
+        self._reused.inc(usage.read or 0)
         is_hit = 2 * (usage.read or 0) >= usage.prompt
-        (self._hits if is_hit else self._misses).observe(seconds)
+        (self._hits if is_hit else self._misses).observe(ttft_s)
 
 
 class _EngineCollector(Collector):

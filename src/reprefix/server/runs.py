@@ -25,6 +25,7 @@ class Run:
     """Leaving the `with` block cancels what is unfinished, even if another thread is still submitting it."""
 
     def __init__(self, relay: Relay) -> None:
+        self.tokens: list[int] = []  # of the first sample, after its prompt's
         self._inbox = Inbox(relay)
         self._cancels: list[Callable[[], None]] = []
         self._is_closed = False
@@ -47,7 +48,7 @@ class Run:
         self, order: Order, submit: Callable[[Job, Listener], Callable[[], None]], *, eager: bool
     ) -> None:
         """Any thread may call this. An eager run hears of each token as it comes."""
-        n = order.jobs[0].sampling.n
+        self.tokens, n = list(order.jobs[0].tokens), order.jobs[0].sampling.n
         self._readers = {sample: ReplyReader(order.outline, sample) for sample in range(n * len(order.jobs))}
         for index, job in enumerate(order.jobs):
             self._cancels.append(cancel := submit(job, partial(self._inbox.put, eager, index * n)))
@@ -68,6 +69,8 @@ class Run:
     def _tell(self, first_sample: int, event: Event) -> list[ReplyEvent]:
         match event:
             case Token():
+                if first_sample == event.sample == 0:
+                    self.tokens.append(event.token)
                 scores = (_scored(event.logprob, event.alternatives),) if event.logprob else ()
                 return self._readers[first_sample + event.sample].read(event.text, scores)
             case Started():

@@ -1,16 +1,17 @@
 """Turns what a request asks for into the engine's jobs. It knows no HTTP, and may block."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from reprefix.chat.generation import Generation, Text, Turn
+from reprefix.chat.generation import Generation, Text, ToolCall, Turn
 from reprefix.chat.sampling import Sampling
-from reprefix.engine.job import Job, Lease
-from reprefix.errors import InvalidInputError
+from reprefix.engine.job import EVERYONE, Job, Lease
+from reprefix.errors import InvalidInputError, ReprefixError
 from reprefix.formats import decode
 from reprefix.formats.serving.caches import read_cache
-from reprefix.prefix import digest
+from reprefix.prefix import common_length, digest
 from reprefix.server.history import History
 from reprefix.server.models import Models
 from reprefix.server.named import NamedCaches
@@ -63,6 +64,22 @@ class Service:
         kept = [replace(job, sampling=nothing, leases=(Lease(len(job.tokens), ttl_s, name),)) for job in jobs]
         return Order(kept, prompts[0].outline)
 
+    def prepare_next_turn(
+        self, generation: Generation, tenant: str, reply: Turn, seen: Sequence[int]
+    ) -> None:
+        """While the client runs its tools, compute their calls as the next prompt will spell them.
+
+        A model may write a text with other tokens than the tokenizer gives it, and reuse would end there.
+        `seen` are the tokens of the prompt and the reply.
+        """
+        if generation.prefill or not any(isinstance(part, ToolCall) for part in reply.parts):
+            return
+        with suppress(ReprefixError):  # the next request will hear of it, if it still applies
+            history = self.worker.template.render_history(_instructed(generation), reply)
+            if common_length(history.tokens, tuple(seen)) < len(history.tokens) - 1:
+                quiet = replace(generation, sampling=Sampling(max_tokens=0), ttl_s=None)
+                self.worker.submit(self._job(quiet, tenant, history), lambda event: None)
+
     def _raw(self, prompt: str | tuple[int, ...]) -> Rendered:
         template = self.worker.template
         return Rendered(
@@ -78,7 +95,7 @@ class Service:
     def _job(self, generation: Generation, tenant: str, prompt: Rendered) -> Job:
         marks = [*prompt.marks, (len(prompt.tokens), generation.ttl_s or 0)]
         sampling = generation.sampling
-        is_salted = generation.salt or generation.cache_key
+        is_salted = (generation.salt or generation.cache_key) and tenant != EVERYONE
         return Job(
             tokens=prompt.tokens,
             sampling=replace(sampling, stop=sampling.stop + prompt.stops) if prompt.stops else sampling,

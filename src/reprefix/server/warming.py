@@ -49,7 +49,9 @@ async def warm(service: Service, relay: Relay, warmings: Sequence[Warming], tena
         for tenant in tenants:
             try:
                 with Run(relay) as run:
-                    order = service.order_keeping(generation, tenant, math.inf, f"warm/{number}")
+                    order = service.order_keeping(
+                        service.recall(generation, tenant), tenant, math.inf, f"warm/{number}"
+                    )
                     run.start(order, service.worker.submit, eager=False)
                     tokens += await run.prompt_tokens()
             except ReprefixError as error:

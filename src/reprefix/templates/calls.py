@@ -25,11 +25,13 @@ class CallSyntax:
         return self.before + (self.separator or "").join(spelled) + self.after
 
 
+# Inside a second JSON object, arguments would end in "}}". Models write that as two tokens and tokenizers as
+# one, so the next request's reuse would end there.
 GENERIC = CallSyntax(
-    before='<tool_call>\n{"name": "',
-    between='", "arguments": ',
-    after="}\n</tool_call>",
-    separator='}\n</tool_call>\n<tool_call>\n{"name": "',
+    before="<tool_call>\n",
+    between="\n",
+    after="\n</tool_call>",
+    separator="\n</tool_call>\n<tool_call>\n",
     marker="<tool_call>",
 )
 

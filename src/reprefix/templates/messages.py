@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from reprefix.chat.generation import Image, Part, Reasoning, Text, Tool, ToolCall, ToolResult, Turn
+from reprefix.errors import InvalidInputError
 from reprefix.prefix import digest
 from reprefix.templates.calls import GENERIC
 from reprefix.templates.files import TextFiles
@@ -20,7 +21,7 @@ Pieces = list[str | Image]
 
 GENERIC_TOOLS = (
     "You can call these tools:\n<tools>\n{tools}\n</tools>\n"
-    'To call one, write:\n<tool_call>\n{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
+    "To call one, write:\n<tool_call>\nits name\nits arguments, as a JSON object\n</tool_call>"
 )
 GENERIC_RESULT = ("<tool_response>", "</tool_response>")
 NUDGE = "What does this result tell us?"  # without it, the smallest models repeat their call for ever
@@ -135,6 +136,27 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
             message["content"] = earlier + gap + message["content"]
         merged.append(message)
     return merged
+
+
+def plain_turn(message: Mapping[str, Any]) -> Turn:
+    """A message as Transformers' examples write it, with an image as the bytes of its file."""
+    match message:
+        case {"role": "system" | "user" | "assistant" as role, "content": str(text)}:
+            return Turn(role, (Text(text),))
+        case {"role": "system" | "user" | "assistant" as role, "content": [*blocks]}:
+            return Turn(role, tuple(map(_plain_part, blocks)))
+    raise InvalidInputError(
+        "a message needs a role (system, user or assistant), and a string or list as content"
+    )
+
+
+def _plain_part(block: Any) -> Text | Image:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return Text(text)
+        case {"type": "image", "image": bytes(data)}:
+            return Image(data)
+    raise InvalidInputError('a block is {"type": "text", "text": ...} or {"type": "image", "image": ...}')
 
 
 def leaves(turns: Sequence[Turn]) -> list[Part]:

@@ -26,7 +26,7 @@ def narrow(schema: Schema, budget_tokens: int | None, *, strict: bool) -> Schema
         return schema  # narrowing one side of a merge could contradict the other
     for part in _parts(schema):
         listed, required = part.get("properties"), part.get("required", [])
-        if isinstance(listed, dict) and isinstance(required, list) and all(map([*listed].count, required)):
+        if isinstance(listed, dict) and isinstance(required, list) and {*map(str, required)} <= listed.keys():
             part.setdefault("additionalProperties", False)
     if budget_tokens is not None:
         _bound(schema, budget_tokens)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from reprefix.chat.generation import Generation, Image, Part, Text, Tool, Turn
+from reprefix.chat.generation import Generation, Image, Part, Text, Tool, ToolResult, Turn
 from reprefix.errors import InvalidInputError, PromptTooLongError, UnsupportedError
 from reprefix.prefix import common_length
+from reprefix.sizes import format_bytes
 from reprefix.templates.calls import GENERIC, learn_syntax
 from reprefix.templates.files import read_text_files
 from reprefix.templates.grammar import write_grammar
-from reprefix.templates.messages import GENERIC_RESULT, Transcriber, alternating, leaves
+from reprefix.templates.messages import GENERIC_RESULT, Transcriber, alternating, leaves, plain_turn
 from reprefix.templates.outline import Outline, Thought, outline_reply
 from reprefix.templates.sandbox import ChatTemplate
 from reprefix.templates.vocabulary import Vocabulary
@@ -25,6 +26,8 @@ PLAIN_TEMPLATE = (
 PLAIN_STOPS = ("\n\nUser:", "\n\nSystem:", "\n\nAssistant:")
 SCHEMA_NOTE = "Reply with JSON that fits this schema: "
 MAX_MARKS = 4
+MAX_IMAGES = 100
+MAX_IMAGE_BYTES = 20 * 2**20
 
 _THOUGHT_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
@@ -62,10 +65,9 @@ class Template:
         """A whole raw prompt. Its author may spell control tokens."""
         return self._vocabulary.encode(_within(text, max_characters), framed=True)
 
-    def encode_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def render_messages(self, messages: Sequence[Mapping[str, Any]]) -> Rendered:
         """Plain `{"role", "content"}` messages, followed by the opening of a reply."""
-        turns = tuple(_plain_turn(message) for message in messages)
-        return list(self.render(Generation(model="", turns=turns)).tokens)
+        return self.render(Generation(model="", turns=tuple(map(plain_turn, messages))))
 
     def count(self, text: str) -> int:
         """The tokens that a text takes inside a message."""
@@ -113,14 +115,29 @@ class Template:
             raise InvalidInputError("there is nothing to cache")
         if not turns or turns[-1].role in ("system", "assistant"):
             turns.append(Turn("user", (Text("?"),)))  # many templates refuse a conversation without one
-        whole = self.render(Generation(model="", turns=tuple(turns), tools=tools), max_characters)
+        start = Generation(
+            model="", turns=tuple(turns), tools=tools, thinking=generation.thinking, effort=generation.effort
+        )
+        whole = self.render(start, max_characters)
         return Rendered(whole.tokens[: max(length for length, _ in whole.marks)], images=whole.images)
+
+    def render_history(self, generation: Generation, reply: Turn) -> Rendered:
+        """A request and its reply of tool calls, as they will stand ahead of the calls' results."""
+        result = Turn("tool", (ToolResult("", (Text("", ttl_s=1),)),))
+        whole = self.render(replace(generation, turns=(*generation.turns, reply, result)))
+        tokens = whole.tokens[: whole.marks[-1][0]]
+        ends = [length for length, token in enumerate(tokens, 1) if token in self.end_tokens]
+        return Rendered(tokens[: max(ends, default=None)], images=whole.images)
 
     def _refuse_the_impossible(self, generation: Generation, images: Sequence[bytes]) -> None:
         if not generation.turns:
             raise InvalidInputError("there must be at least one message")
         if images and not self._files.takes_images:
             raise UnsupportedError("this model takes no images")
+        if len(images) > MAX_IMAGES or any(len(image) > MAX_IMAGE_BYTES for image in images):
+            raise InvalidInputError(
+                f"a request may hold {MAX_IMAGES} images of up to {format_bytes(MAX_IMAGE_BYTES)} each"
+            )
         if generation.thinking and not self._thought_tags:
             raise UnsupportedError("thinking is not supported: this model does not reason before it answers")
         if generation.prefill and (
@@ -164,13 +181,6 @@ def _within(text: str, max_characters: int) -> str:
             f"the prompt has {len(text):,} characters, and {max_characters:,} is the most"
         )
     return text
-
-
-def _plain_turn(message: Mapping[str, Any]) -> Turn:
-    match message:
-        case {"role": "system" | "user" | "assistant" as role, "content": str(content)}:
-            return Turn(role, (Text(content),))
-    raise InvalidInputError("a message needs a role (system, user or assistant) and a string as its content")
 
 
 def _with_schema_note(generation: Generation) -> Generation:

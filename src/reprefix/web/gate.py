@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import scrypt
 from ipaddress import ip_address
@@ -26,9 +27,11 @@ def credentials(request: web.BaseRequest) -> tuple[str, ...]:
 
 def tenant_id(keys: tuple[str, ...]) -> str:
     """An opaque name, the same in every process. It reaches logs, so the hash is slow to guess keys from."""
-    if not keys:
-        return ANONYMOUS
-    secret = digest(keys="\n".join(keys))
+    return _stretched(digest(keys="\n".join(keys))) if keys else ANONYMOUS
+
+
+@lru_cache(maxsize=4096)  # by digest, so that no key stays in memory
+def _stretched(secret: bytes) -> str:
     return scrypt(secret, salt=b"reprefix tenant", n=2**11, r=8, p=1, dklen=12).hex()
 
 
@@ -47,7 +50,6 @@ class Gate:
         self._is_local = is_loopback(host)
         # Looked up by digest, so that the time a comparison takes says nothing about a key.
         self._tenants = {digest(key=key): tenant_id((key,)) for key in keys}
-        self._tenant_id = lru_cache(maxsize=4096)(tenant_id)
 
     @property
     def tenants(self) -> tuple[str, ...]:
@@ -59,11 +61,19 @@ class Gate:
         offered = credentials(request)
         if not self._tenants:
             self._refuse_foreign_pages(request)
-            return self._tenant_id(offered)
+            return tenant_id(offered)
         for key in offered:
             if tenant := self._tenants.get(digest(key=key)):
                 return tenant
         raise RefusedError(401, "the API key is not valid" if offered else "this server needs an API key")
+
+    def admit_monitor(self, request: web.BaseRequest) -> None:
+        """Totals move with every tenant's hits, so only a local program reads them without a key."""
+        with suppress(RefusedError):
+            self._refuse_foreign_pages(request)
+            if self._is_local:
+                return
+        self.admit(request)
 
     def _refuse_foreign_pages(self, request: web.BaseRequest) -> None:
         host = request.headers.get("host", "localhost")
