@@ -16,9 +16,11 @@ import shlex
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
+from zlib import crc32
 
 import aiohttp
 from aiohttp import web
@@ -115,6 +117,14 @@ def ours():
     return in_process(choose)
 
 
+@lru_cache(maxsize=1)
+def rendered(body):
+    """vllm-router matches the ids that its workers give it. Here an id stands for 64 characters."""
+    text = json.loads(body)["prompt"].encode()
+    ids = [crc32(text[start : start + 64]) >> 1 for start in range(0, len(text), 64)]
+    return json.dumps([{"token_ids": ids}])
+
+
 @asynccontextmanager
 async def process(command):
     """Each replica begins its stream at once, and holds it open until the simulation ends it."""
@@ -122,6 +132,8 @@ async def process(command):
 
     def replica(number):
         async def answer(request):
+            if request.path == "/v1/completions/render":
+                return web.json_response(text=rendered(await request.read()))
             if request.path != "/v1/completions":
                 return web.json_response({"data": [{"id": "simulated"}], "model_path": "simulated"})
             await request.read()

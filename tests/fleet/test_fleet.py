@@ -1,4 +1,5 @@
 import asyncio
+import math
 
 import aiohttp
 import pytest
@@ -137,6 +138,21 @@ async def test_tenants_get_salts_of_their_own(client, replicas):
     others = [await salt("bob"), *[await salt(key, cache_salt=ann) for key in ("ann", "bob", None)]]
     assert len({ann, *others, None}) == 6
     assert await salt("ann", HOSTED) is None
+
+
+async def test_a_body_that_only_the_engine_can_read_is_salted_too(client, replicas):
+    bodies = [
+        chat("cats"),
+        chat("cats", "Half of a pair: \ud83d"),
+        chat("cats", cache_salt="own", seed=math.nan),
+    ]
+    salts = {replicas[await client.where(body)].bodies[-1]["cache_salt"] for body in bodies}
+    assert [len(salt) for salt in salts] == [64]
+
+
+async def test_calls_without_a_prefix_spread_unless_they_may_need_stored_state(client):
+    assert {await client.where({"input": "Text."}, "/v1/embeddings") for _ in range(3)} == {"a", "b", "c"}
+    assert {await client.where({"input_file_id": "file"}, "/v1/batches") for _ in range(3)} == {"a"}
 
 
 async def test_an_engine_without_salts_is_asked_once_for_each_tenant(yard):

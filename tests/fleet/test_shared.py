@@ -114,7 +114,18 @@ async def test_one_budget_holds_for_all_and_survives_an_outage(yard):
         assert await one.reserve(3, NOW + 26 * 3600)
 
 
-def test_a_bad_url_is_refused_without_quoting_it():
+async def test_what_one_proxy_gives_back_the_others_may_spend(yard, state):
+    redis = await yard.enter_async_context(aclosing(connect(state)))
+    one, two = SharedBudget(10.0, redis), SharedBudget(10.0, redis)
+    assert [await one.reserve(9, NOW), await two.reserve(2, NOW)] == [True, False]
+    await one.settle(9, 1, NOW)
+    assert [await two.reserve(usd, NOW) for usd in (8.5, 1)] == [True, False]
+    assert await SharedBudget(10.0, redis).reserve(10, NOW + 26 * 3600)
+    assert await redis.hlen("reprefix:1:spend") == 1
+
+
+@pytest.mark.parametrize("url", ["http://:password@127.0.0.1:1", "redis://:password@127.0.0.1:1?colour=red"])
+def test_a_bad_url_is_refused_without_quoting_it(url):
     with pytest.raises(InvalidInputError, match="redis://host") as raised:
-        connect("http://:password@localhost")
+        connect(url)
     assert "password" not in str(raised.value)

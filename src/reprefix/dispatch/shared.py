@@ -8,7 +8,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -40,7 +40,9 @@ def connect(url: str) -> Redis:
             socket_connect_timeout=_TIMEOUT_S,
             retry=Retry(NoBackoff(), 0),
         )
-    except ValueError:
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # refuses an unknown option in the query
+    except (ValueError, TypeError):
         raise InvalidInputError("--state takes a URL such as redis://host:6379/0") from None
     return client
 
@@ -112,45 +114,53 @@ class Feed:
 
 
 class SharedBudget(DailyBudget):
-    """One budget for all proxies. Without Redis, each goes on from the total that it saw last."""
+    """One budget for all proxies. Without Redis, each goes on from what it last saw of the others.
+
+    A proxy writes only its own totals, whole, so a repeated write counts once and an emptied Redis refills.
+    """
 
     def __init__(self, usd_per_day: float, redis: Redis) -> None:
         super().__init__(usd_per_day)
         self._redis = redis
-        self._unsent: defaultdict[int, float] = defaultdict(float)
+        self._sender = secrets.token_hex(8).encode()
+        self._others: dict[bytes, float] = {}  # by "hour:proxy", as in Redis
         self._lock = asyncio.Lock()
         self._retry_at = 0.0
 
     async def reserve(self, usd: float, now: float) -> bool:
+        if not await super().reserve(usd, now):
+            return False
         # Adding before looking keeps two proxies from both taking the last of it.
-        async with self._lock:
-            await self._add(usd, now)
-            if not (fits := await super().reserve(0.0, now)):
-                await self._add(-usd, now)
+        await self._exchange(now)
+        if not (fits := sum(self._hours.values()) + sum(self._others.values()) <= self._limit):
+            await self.settle(usd, 0.0, now)
         return fits
 
     async def settle(self, reserved_usd: float, spent_usd: float, reserved_at: float) -> None:
-        async with self._lock:
-            await self._add(spent_usd - reserved_usd, reserved_at)
+        await super().settle(reserved_usd, spent_usd, reserved_at)
+        await self._exchange(reserved_at)
 
-    async def _add(self, usd: float, at: float) -> None:
-        this_hour = int(at // _HOUR_S)
-        self._hours[this_hour] += usd
-        self._unsent[this_hour] += usd
-        hours = range(this_hour - 24, this_hour + 1)
-        if time.monotonic() < self._retry_at:
-            return
-        try:
-            async with self._redis.pipeline() as pipeline:
-                for hour, amount in self._unsent.items():
-                    pipeline.incrbyfloat(f"{_SPEND}:{hour}", amount)
-                    pipeline.expire(f"{_SPEND}:{hour}", 26 * _HOUR_S)
-                pipeline.mget([f"{_SPEND}:{hour}" for hour in hours])
-                *_, totals = await pipeline.execute()
-        except _AWAY:
-            self._retry_at = time.monotonic() + RETRY_S  # so that pings do not queue behind timeouts
-            return
-        self._unsent.clear()
-        for hour, total in zip(hours, totals, strict=True):
-            # A Redis that has restarted may have forgotten what was spent.
-            self._hours[hour] = max(self._hours[hour], float(total or 0))
+    async def _exchange(self, now: float) -> None:
+        def is_past(field: bytes) -> bool:
+            return int(field.partition(b":")[0]) < now // _HOUR_S - 24
+
+        async with self._lock:
+            try:
+                if time.monotonic() >= self._retry_at:
+                    totals = await self._swap_totals()
+                    self._others |= {
+                        key: float(usd) for key, usd in totals.items() if self._sender not in key
+                    }
+                    if past := list(filter(is_past, totals)):
+                        await self._redis.hdel(_SPEND, *past)
+            except _AWAY:
+                self._retry_at = time.monotonic() + RETRY_S  # so that pings do not queue behind timeouts
+            self._others = {key: usd for key, usd in self._others.items() if not is_past(key)}
+
+    async def _swap_totals(self) -> dict[bytes, bytes]:
+        own: dict[Any, float] = {b"%d:%b" % (hour, self._sender): usd for hour, usd in self._hours.items()}
+        async with self._redis.pipeline() as pipeline:
+            pipeline.hset(_SPEND, mapping=own)
+            pipeline.expire(_SPEND, 26 * _HOUR_S)
+            pipeline.hgetall(_SPEND)
+            return dict((await pipeline.execute())[-1])

@@ -84,7 +84,7 @@ class Fleet:
 
     @asynccontextmanager
     async def open(self, call: Call) -> AsyncIterator[aiohttp.ClientResponse]:
-        errand = Errand.of(call, self._rules_for(call.request.model) if call.request else None)
+        errand = Errand.of(call, self._rules_for(call.request.model if call.request else ""))
         owner = self._owner(errand)
         untried, losses = [owner] if owner else list(self._replicas), 0
         while True:
@@ -121,10 +121,10 @@ class Fleet:
         return self.knowledge.router.warmest(errand.trail, self._clock()) if errand.is_ping else None
 
     def _choose(self, errand: Errand, untried: list[str]) -> str:
-        """Ejected replicas are the last resort. A call without a prompt goes to the first of the others."""
+        """Ejected replicas are the last resort."""
         admitted = self.health.admitted
         names = [name for name in untried if name in admitted] or untried
-        if errand.call.request is None:
+        if not errand.may_go_anywhere:
             return names[0]
         loads = {name: self._replicas[name].open_requests for name in names}
         return self.knowledge.route(errand.trail, loads, self._clock(), errand.lifetime_s)

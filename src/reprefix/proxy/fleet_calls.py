@@ -18,7 +18,12 @@ from reprefix.web.limits import decode_document
 _ID_IN_PATH = re.compile(r"/(?:responses|conversations|cachedContents)/(?!input_tokens$|compact$)([^/]+)")
 _STATE_SETTINGS = ("previous_response_id", "conversation", "cachedContent")
 _CREATING_PATHS = ("/responses", "/conversations", "/cachedContents")
-_SALTED_FORMATS = ("chat", "completions", "responses", "anthropic")
+_SALTED_PATHS = ("/completions", "/responses", "/v1/messages")
+_STATELESS_PATHS = re.compile(
+    r"(completions?|responses|messages|embed\w*|rerank|score|classify|pooling|generate\w*|tokens|tokenize"
+    r"|/(audio|images)/\w+)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,12 @@ class Errand:
         return self.is_hosted and self.call.request is not None and is_prewarm(self.call.request)
 
     @property
+    def may_go_anywhere(self) -> bool:
+        """Of the other calls, such as those on files and batches, one may need what another has stored."""
+        is_computed = self.call.method == "POST" and _STATELESS_PATHS.search(_path(self.call)) is not None
+        return is_computed or self.call.request is not None
+
+    @property
     def is_buffered(self) -> bool:
         return isinstance(self.call.body, bytes)
 
@@ -61,10 +72,11 @@ class Errand:
 
     @property
     def takes_salt(self) -> bool:
-        request = self.call.request
-        if request is None or self.is_hosted or request.format not in _SALTED_FORMATS:
+        """An engine may accept a body that we cannot read, so this goes by the path."""
+        call = self.call
+        if self.is_hosted or not isinstance(call.body, bytes) or not _path(call).endswith(_SALTED_PATHS):
             return False
-        return self.call.tenant != ANONYMOUS or "cache_salt" in request.settings
+        return call.tenant != ANONYMOUS or _has_own_salt(call)
 
     def states_held(self, created_id: str | None) -> list[bytes]:
         """What a replica is known to hold once it has answered this call."""
@@ -74,9 +86,19 @@ class Errand:
 def salted(call: Call) -> Call:
     """The client's own salt is kept inside its tenant's, so that no choice of it reaches another's cache."""
     assert isinstance(call.body, bytes)
-    body = decode_document(call.body)
-    body["cache_salt"] = digest(tenant=call.tenant, salt=formats.encode(body.get("cache_salt"))).hex()
-    return replace(call, body=formats.encode(body))
+    if _has_own_salt(call):
+        body = decode_document(call.body)
+        salt = digest(tenant=call.tenant, salt=formats.encode(body["cache_salt"])).hex()
+        return replace(call, body=formats.encode(body | {"cache_salt": salt}))
+    members = call.body.rstrip()
+    if not members.endswith(b"}") or (members := members[:-1].rstrip()).endswith(b"{"):
+        return call
+    salt = digest(tenant=call.tenant, salt=formats.encode(None)).hex()
+    return replace(call, body=b'%b,"cache_salt":"%b"}' % (members, salt.encode()))
+
+
+def _has_own_salt(call: Call) -> bool:
+    return call.request is not None and "cache_salt" in call.request.settings
 
 
 def _lifetime_s(call: Call, rules: Rules) -> float:
