@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import subprocess
 import sys
@@ -6,10 +7,13 @@ from datetime import date
 from itertools import pairwise
 
 import pytest
+from anthropic import beta_tool
 from anthropic.types import Message
 from google.genai import types
 from hypothesis import given
 from hypothesis import strategies as st
+from openai import OpenAI, pydantic_function_tool
+from pydantic import BaseModel
 
 from benchmarks.mock import anthropic as mock_anthropic
 from benchmarks.mock import openai as mock_openai
@@ -98,6 +102,49 @@ print(json.dumps([prompt.anthropic("m"), prompt.openai_chat("m", allowed_tools=w
     outputs = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "123"}
     assert len(outputs) == 1
     assert b'"properties": {"z"' in outputs.pop()
+
+
+class Bag(BaseModel):
+    reason: str
+    tags: list[frozenset[int]]
+
+
+def test_pydantic_classes_are_schemas_and_their_sets_are_sorted():
+    prompt = Prompt(tools=[{"name": "weigh", "parameters": Bag}], customer=Bag(reason="", tags=[{8, 1}]))
+    arguments = prompt.user("Go.", context={"weight": math.nan}).anthropic("m")
+    assert arguments["tools"][0]["input_schema"] == Bag.model_json_schema()
+    assert '"tags":[[1,8]]' in arguments["system"][0]["text"]
+    assert "weight: nan" in str(arguments["messages"])
+
+
+def test_tools_as_mcp_and_the_sdks_give_them():
+    @beta_tool
+    def book(seat: str):
+        """Book a seat."""
+
+    mcp = {"name": "weigh", "title": "Scales", "inputSchema": SCHEMA, "annotations": {"readOnlyHint": True}}
+    assert Prompt(tools=[mcp, book]).user("Go.").anthropic("m")["tools"] == [
+        book.to_dict(),
+        {"name": "weigh", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}},
+    ]
+    declared = types.FunctionDeclaration(name="weigh", parameters=SCHEMA)
+    [tool] = types.GenerateContentConfig(**Prompt(tools=[declared]).user("Go.").gemini("m")["config"]).tools
+    assert tool.function_declarations == [declared]
+
+
+@pytest.mark.parametrize("api", ["openai_chat", "openai_responses"])
+def test_what_the_sdk_parsed_does_not_go_back(api):
+    chat = Prompt(tools=[pydantic_function_tool(Bag)]).user("Go.")
+    bag = {"reason": "asked", "tags": []}
+    with record(replies=[("Bag", bag), json.dumps(bag)]), OpenAI() as client:
+        parse, form = client.chat.completions.parse, {"response_format": Bag}
+        if api == "openai_responses":
+            parse, form = client.responses.parse, {"text_format": Bag}
+        chat = chat.assistant(parse(**rendered(chat, api), **form))
+        chat = chat.tool_result(chat.tool_calls[0].id, "Done.")
+        reply = parse(**rendered(chat, api), **form)
+    assert "parsed" in reply.model_dump_json(exclude_none=True, warnings=False)
+    assert "parsed" not in json.dumps(rendered(chat.assistant(reply).user("Thanks."), api))
 
 
 @marking_apis
@@ -237,6 +284,7 @@ CALLED = {"content": [{"type": "tool_use", "id": "c1", "name": "weigh", "input":
         (lambda: Prompt().user(" "), "not empty"),
         (lambda: Prompt().user("Hi.", context={"user": object()}), "context.user has no steady text form"),
         (lambda: Prompt().user("\ud83d").anthropic("m"), "surrogate"),
+        (lambda: Prompt().user("Hi.").openai_chat("gpt-4o", ttl="1h"), "takes no ttl"),
         (lambda: Prompt(tools=TOOLS * 2), "two tools are named"),
         (lambda: Prompt(tools=[print]), r"tools\[0\]"),
         (lambda: Prompt(documents=b"bytes"), "must be a list"),

@@ -96,7 +96,8 @@ def test_geminis_arguments_in_the_sdks_own_types():
     assert "whitespace" in failure(assert_stable_prefix, [arguments(POLICY), arguments(" " + POLICY)])
 
 
-def test_clients_made_inside_the_block_need_no_key_or_address():
+def test_clients_made_inside_the_block_need_no_key_or_address(monkeypatch):
+    monkeypatch.setenv("GOOGLE_GENAI_USE_VERTEXAI", "true")
     before = dict(os.environ)
     with record(replies=["One.", "Two.", "Three."]) as sent:
         with anthropic.Anthropic() as client:

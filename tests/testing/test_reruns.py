@@ -30,7 +30,7 @@ def with_tools():
     [
         (lambda: f"Today is {datetime.now(UTC):%A}. Help.", "with the clock.*volatile_text"),
         (lambda: [{"role": "user", "content": time.strftime("%H:%M. Why?")}], "with the clock"),
-        (lambda: Prompt(f"Trace {uuid.uuid4()}").user("Why?"), r"on every run.*messages\[0\].content"),
+        (lambda: Prompt(f"Trace {uuid.uuid4()}"), r"on every run.*messages\[0\].content"),
         (with_tools, "with the hash seed.*tools_reordered"),
     ],
     ids=["date", "time", "id", "set"],

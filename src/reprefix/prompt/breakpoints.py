@@ -11,11 +11,11 @@ def marked(
     request: Request, rules: Rules | None, ttl: str | None, *, has_customer: bool, shared_passages: int
 ) -> Document:
     style = _style(request, rules)
-    if style is None:
-        return request.body
-    lifetimes = TTLS[style]
+    lifetimes = TTLS[style] if style else {}
     if ttl is not None and (ttl not in lifetimes or (ttl == "12h" and request.format == "chat")):
         raise InvalidInputError(f"{request.model} takes no ttl of {ttl!r} in this API", "ttl")
+    if style is None:
+        return request.body
     ttl_s = lifetimes[ttl] if ttl else min(lifetimes.values())
     ends = (
         end

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,8 +23,10 @@ _SET_AT_RENDERING = ("type", "name", "description", "cache_control", *_SCHEMA_KE
 
 def plain(value: Any, path: str, depth: int = 0) -> Any:
     """JSON data, with sets sorted and with keys in their author's order."""
-    if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+    if value is None or type(value) in (str, int, bool):
         return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
     if depth > MAX_DEPTH:
         raise InvalidInputError(f"{path[:80]}… is nested more than {MAX_DEPTH} deep", path)
     if isinstance(value, Mapping):
@@ -31,14 +34,31 @@ def plain(value: Any, path: str, depth: int = 0) -> Any:
     if isinstance(value, Set | list | tuple):
         items = [plain(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
         return sorted(items, key=encode) if isinstance(value, Set) else items
-    if hasattr(value, "model_dump"):  # the SDKs' objects
-        return plain(value.model_dump(mode="json", exclude_none=True, by_alias=True), path, depth + 1)
+    if hasattr(value, "model_dump"):
+        return plain(_dumped(value), path, depth + 1)
     if isinstance(value, str):
         return "".join(value)  # a subclass's own str() may differ
     try:
         return plain(msgspec.to_builtins(value, order="deterministic"), path, depth + 1)
     except (TypeError, RecursionError) as error:
         raise InvalidInputError(f"{path} has no steady text form: {error}", path) from None
+
+
+def _dumped(model: Any) -> Any:
+    """A Pydantic object, as the SDKs' are, or a Pydantic class, which stands for its schema."""
+    if isinstance(model, type):
+        return model.model_json_schema()  # type: ignore[attr-defined]
+    dump = partial(model.model_dump, exclude_none=True, by_alias=True, warnings=False)
+    return _with_sets_sorted(dump(mode="json"), dump(mode="python"))
+
+
+def _with_sets_sorted(data: Any, typed: Any) -> Any:
+    """Pydantic writes a set as a list in the order of its hashes."""
+    if isinstance(data, dict) and isinstance(typed, dict) and len(data) == len(typed):
+        return dict(zip(data, map(_with_sets_sorted, data.values(), typed.values()), strict=True))
+    if isinstance(data, list) and isinstance(typed, list | tuple) and len(data) == len(typed):
+        return list(map(_with_sets_sorted, data, typed))
+    return sorted(data, key=encode) if isinstance(data, list) and isinstance(typed, Set) else data
 
 
 def text_of(value: Any, path: str) -> str:
@@ -102,7 +122,7 @@ def tools(given: Iterable[Any]) -> list[Document]:
 
 
 def _tool(given: Any, path: str) -> Document:
-    tool = plain(given, path)
+    tool = plain(given.to_dict() if hasattr(given, "to_dict") else given, path)
     tool = tool.get("function", tool) if isinstance(tool, dict) else tool
     if not isinstance(tool, dict) or tool.keys() & {"function_declarations", "functionDeclarations"}:
         raise InvalidInputError(f"{path} must be one tool: a dict with a name and a schema", path)
@@ -112,6 +132,7 @@ def _tool(given: Any, path: str) -> Document:
     if not isinstance(tool.get("name"), str) or not isinstance(schema or {}, dict):
         raise InvalidInputError(f"{path} needs a name, and a schema that is a dict", path)
     described = {"description": tool["description"]} if tool.get("description") else {}
-    options = dict(sorted(without(tool, *_SET_AT_RENDERING).items()))
+    # MCP's other fields, such as `annotations`, are for the client, and the APIs refuse them.
+    options = {} if "inputSchema" in tool else dict(sorted(without(tool, *_SET_AT_RENDERING).items()))
     parameters = schema or {"type": "object", "properties": {}}
     return {"name": tool["name"], **described, "parameters": parameters, **options}

@@ -104,11 +104,7 @@ def _openai_choice(layout: Layout, subset: Document) -> Document | str | None:
 
 def gemini(layout: Layout) -> Document:
     """In the SDK's shape, where all but the conversation is under `config`."""
-    functions = [
-        _renamed(without(tool, "strict"), "parameters_json_schema")
-        for tool in layout.tools
-        if "parameters" in tool
-    ]
+    functions = [_gemini_function(tool) for tool in layout.tools if "parameters" in tool]
     tools = [{"function_declarations": functions}] if functions else []
     tools += [tool for tool in layout.tools if "parameters" not in tool]
     system = _given(parts=[{"text": text} for text in layout.system])
@@ -116,6 +112,11 @@ def gemini(layout: Layout) -> Document:
     contents = _by_role("parts", (_gemini_parts(turn, names) for turn in layout.turns))
     config = _given(tools=tools, system_instruction=system, tool_config=_gemini_choice(layout))
     return {"contents": contents, "config": config}
+
+
+def _gemini_function(tool: Document) -> Document:
+    is_geminis_dialect = tool["parameters"].get("type") == "OBJECT"
+    return _renamed(without(tool, "strict"), "parameters" if is_geminis_dialect else "parameters_json_schema")
 
 
 def _gemini_parts(turn: Turn, names: dict[str, str]) -> tuple[str, list[Document]]:

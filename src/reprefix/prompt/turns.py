@@ -112,19 +112,30 @@ def from_message(message: Any, path: str) -> Turn:
 
 
 def from_reply(reply: Any, number: int) -> Turn:
-    """Read the turn of that number from a text, or from a whole reply of any of the four APIs."""
+    """Read the turn of that number from a text, or from a whole reply of any of the four APIs.
+
+    What the SDKs' helpers add to a reply, such as `parsed`, is removed from it, since the APIs refuse it.
+    """
     if isinstance(reply, str):
         return Turn("assistant", (reply,) if reply.strip() else ())
     try:
         if "choices" in reply:
-            message = without(reply["choices"][0]["message"], "annotations", "parsed", "refusal")
-            original = Original("chat", encode({key: item for key, item in message.items() if item}).decode())
-            return replace(from_message(message, "the reply"), original=original)
+            return _from_chat(reply["choices"][0]["message"])
         if "candidates" in reply:
             return _from_gemini(reply["candidates"][0].get("content", {}).get("parts", []), number)
         return _from_responses(reply["output"]) if "output" in reply else _from_anthropic(reply["content"])
     except (LookupError, TypeError, AttributeError):
         raise InvalidInputError("a reply is a text, or a whole response of one of the four APIs") from None
+
+
+def _from_chat(message: Document) -> Turn:
+    message = {
+        key: item for key, item in without(message, "annotations", "parsed", "refusal").items() if item
+    }
+    for call in message.get("tool_calls", ()):
+        call.pop("index", None)
+        call["function"].pop("parsed_arguments", None)
+    return replace(from_message(message, "the reply"), original=Original("chat", encode(message).decode()))
 
 
 def _from_anthropic(blocks: list[Document]) -> Turn:
@@ -135,7 +146,9 @@ def _from_anthropic(blocks: list[Document]) -> Turn:
 
 
 def _from_responses(items: list[Document]) -> Turn:
-    parts = (part for item in items if item["type"] == "message" for part in item["content"])
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    for each in (*items, *parts):
+        each.pop("parsed_arguments", None), each.pop("parsed", None)
     uses = (item for item in items if item["type"] == "function_call")
     calls = [ToolCall(use["call_id"], use["name"], use["arguments"]) for use in uses]
     return _reply("responses", items, [part["text"] for part in parts if "text" in part], calls)

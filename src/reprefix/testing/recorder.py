@@ -21,7 +21,11 @@ from reprefix.formats.serving import APIS
 Scripted = str | tuple[str, Mapping[str, Any]]
 """A text, or a tool's name and arguments."""
 
-_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "GOOGLE_API_KEY")
+_ENVIRONMENT = {
+    **dict.fromkeys(("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "GEMINI_API_KEY", "GOOGLE_API_KEY"), "recorded"),
+    **dict.fromkeys(("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE"), "false"),
+    "no_proxy": "*",
+}
 
 
 class Recording:
@@ -102,7 +106,7 @@ def record(*clients: Any, replies: Iterable[Scripted] = ()) -> Iterator[Recordin
         stack.callback(server.shutdown)
         url = recording.url = f"http://127.0.0.1:{server.server_port}"
         urls = {"ANTHROPIC_BASE_URL": url, "OPENAI_BASE_URL": f"{url}/v1", "GOOGLE_GEMINI_BASE_URL": url}
-        stack.enter_context(patch.dict(os.environ, urls | dict.fromkeys(_KEYS, "recorded"), no_proxy="*"))
+        stack.enter_context(patch.dict(os.environ, urls | _ENVIRONMENT))
         for client in clients:
             if not hasattr(client, "base_url"):
                 raise InvalidInputError(

@@ -41,7 +41,8 @@ with time_machine.travel(float(now), tick=False):
         sys.exit(3)
     built = call()
     built = asyncio.run(built) if inspect.iscoroutine(built) else built
-built = built.openai_chat("") if hasattr(built, "openai_chat") else built
+if hasattr(built, "openai_chat"):
+    built = (built if built.history else built.user("?")).openai_chat("")
 pathlib.Path(folder, "built").write_bytes(cloudpickle.dumps(built))
 """
 _NOT_IMPORTABLE = 3
