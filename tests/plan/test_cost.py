@@ -46,6 +46,21 @@ def test_keeping_warm_costs_at_least_a_ping_for_each_lifetime(plan):
     assert warm["usd_per_day"] == pytest.approx(86_400 / 270 * 3000 * 0.3e-6, rel=0.01)
 
 
+def test_misses_that_are_not_expiry_stay_under_every_lifetime(plan):
+    found = plan(f"{SONNET} --requests-per-day 50k --hit-rate 0.9")["strategies"]
+    assert [way["usd_per_day"] for way in found] == pytest.approx([96.75, 130.5, 96.75])
+    bursty = plan(f"{SONNET} --requests-per-day 5 --hit-rate 0.8")["strategies"]
+    assert [way["hit_rate"] for way in bursty] == [0.8, 0.8, 1]
+
+
+def test_a_model_of_ones_own(plan, tmp_path):
+    rules = "matching = 'prefix'\nminimum_tokens = 0\nread = 0.5\nlifetimes = [{name = '1m', seconds = 60}]"
+    (tmp_path / "rules.toml").write_text(f"[provider.acme]\nmodels = 'acme'\n{rules}")
+    line = "cost --model acme-1 --prefix-tokens 1k --requests-per-day 1k --hit-rate 1 --input-price 2"
+    assert "--rules" in plan(line, fails=True)
+    assert plan(f"{line} --rules", tmp_path / "rules.toml")["cached_usd_per_day"] == pytest.approx(1)
+
+
 def test_gemini_pays_rent(plan):
     found = plan(
         "cost --model gemini-2.5-pro --prefix-tokens 100k --requests-per-day 100 --input-price $1.25"

@@ -1,9 +1,12 @@
 """`reprefix plan`: memory, cost and capacity."""
 
+import atexit
+import gc
 import json
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -48,6 +51,13 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.
 
 def _show(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None:
     click.echo(json.dumps(document, indent=2) if as_json else "\n".join(map(str.rstrip, lines)))
+
+
+def _skip_garbage_collection() -> None:
+    """Walking the price list's objects, as they load and again at exit, takes a quarter of the run."""
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
+    atexit.register(gc.freeze)
 
 
 @click.group("plan")
@@ -105,6 +115,12 @@ def memory(
 @click.option("--training-cost", type=_USD, help="Dollars to fine-tune a model.")
 @click.option("--removed-tokens", type=_COUNT, help="Prefix tokens that fine-tuning would remove.")
 @click.option("--tuned-price", type=_USD, help="The tuned model's --input-price.  [default: the same]")
+@click.option(
+    "--rules",
+    "rules_file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A TOML file that amends the caching rules.",
+)
 @_json_option
 def cost(
     model: str,
@@ -116,13 +132,18 @@ def cost(
     training_cost: float | None,
     removed_tokens: int | None,
     tuned_price: float | None,
+    rules_file: Path | None,
     as_json: bool,
 ) -> None:
     """What a prefix costs without caching, and with each way to cache it."""
+    _skip_garbage_collection()
     from reprefix.plan.cost import Estimate, Traffic, estimate, fine_tuning, rules_and_price
+    from reprefix.providers import Rulebook
+
+    book = Rulebook(rules_file)
 
     def priced(tokens: int, usd_per_million: float | None) -> Estimate:
-        rules, price = rules_and_price(model, tokens, usd_per_million)
+        rules, price = rules_and_price(book, model, tokens, usd_per_million)
         return estimate(Traffic(tokens, requests_per_day, prefixes), rules, price, hit_rate)
 
     found = priced(prefix_tokens, input_price)

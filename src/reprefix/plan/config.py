@@ -1,5 +1,6 @@
 """A model's shape from its Hugging Face `config.json` alone."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -93,15 +94,27 @@ class _Config(msgspec.Struct):
 def read_shape(model: str) -> Shape:
     """`model` is a config file, a folder or a name on the hub."""
     path = Path(model).expanduser()
-    try:
-        path = path if path.is_file() else model_folder(model, ["config.json"]) / "config.json"
-    except ModelError as error:
-        raise ModelError(f"{error}{suggestion(model, _COMMON_MODELS)}") from error
+    if path.is_dir():
+        path /= "config.json"
+    elif not (path.exists() or path.suffix == ".json"):
+        path = _from_the_hub(model)
     try:
         return shape_of(msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any]))
     except (OSError, ValueError, RecursionError) as error:
         advice = "give --layers, --kv-heads and --head-dim instead"
         raise InvalidInputError(f"cannot read the model's shape from {path}: {error}; {advice}") from error
+
+
+def _from_the_hub(model: str) -> Path:
+    with suppress(ImportError, ValueError):  # `model_folder` explains both
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(downloaded := try_to_load_from_cache(model, "config.json"), str):
+            return Path(downloaded)
+    try:
+        return model_folder(model, ["config.json"]) / "config.json"
+    except ModelError as error:
+        raise ModelError(f"{error}{suggestion(model, _COMMON_MODELS)}") from error
 
 
 def shape_of(document: dict[str, Any]) -> Shape:

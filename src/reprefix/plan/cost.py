@@ -64,11 +64,10 @@ class Estimate:
 
 
 def rules_and_price(
-    model: str, prefix_tokens: int, usd_per_million: float | None = None
+    book: Rulebook, model: str, prefix_tokens: int, usd_per_million: float | None = None
 ) -> tuple[Rules, Price]:
     """A model's rules and prices. `usd_per_million` replaces its input price, and scales the others."""
     model = "-".join(model.lower().split())
-    book = Rulebook()
     rules = book.find(model)
     if rules and usd_per_million is not None:
         return rules, Price.from_rules(rules, usd_per_million / 1e6)
@@ -78,7 +77,7 @@ def rules_and_price(
     lack = (
         f"no price is known for {model!r}: give --input-price"
         if rules
-        else f"no caching rules are known for {model!r}"
+        else f"no caching rules are known for {model!r}: add them with --rules"
     )
     raise InvalidInputError(lack + suggestion(model, known))
 
@@ -103,22 +102,25 @@ def _strategies(traffic: Traffic, rules: Rules, price: Price, hit_rate: float | 
                 f"none: under the minimum of {rules.minimum_tokens:,} tokens", 0.0, traffic.daily(price.input)
             )
         ]
-    default = rules.default
+    default, longest = rules.default, rules.longest
+    in_time = traffic.share_of_gaps_under(default.seconds)
+    hit_rate = in_time if hit_rate is None else hit_rate
+    # What a measured rate loses beyond expiry, no longer life wins back.
+    repeating = min(1.0, hit_rate / in_time)
     found = [_with_lifetime(traffic, price, default, price.write, hit_rate)]
-    if rules.longest.seconds > default.seconds:
-        found.append(_with_lifetime(traffic, price, rules.longest, price.write_long))
+    if longest.seconds > default.seconds:
+        longer = max(hit_rate, repeating * traffic.share_of_gaps_under(longest.seconds))
+        found.append(_with_lifetime(traffic, price, longest, price.write_long, longer))
     if not rules.best_effort and math.isfinite(default.seconds):
-        found.append(_kept_warm(traffic, price, default))
+        found.append(_kept_warm(traffic, price, default, repeating))
     if rules.explicit_caches:
         found.append(_stored(traffic, price, rules.storage_usd_per_million_hour))
     return found
 
 
 def _with_lifetime(
-    traffic: Traffic, price: Price, lifetime: Lifetime, write: float, hit_rate: float | None = None
+    traffic: Traffic, price: Price, lifetime: Lifetime, write: float, hit_rate: float
 ) -> Strategy:
-    if hit_rate is None:
-        hit_rate = traffic.share_of_gaps_under(lifetime.seconds)
     name = f"{lifetime.name} entries"
     cost = traffic.daily(hit_rate * price.read + (1 - hit_rate) * write)
     if price.read >= price.input:
@@ -128,10 +130,11 @@ def _with_lifetime(
     return Strategy(name, hit_rate, cost, break_even, requests)
 
 
-def _kept_warm(traffic: Traffic, price: Price, lifetime: Lifetime) -> Strategy:
-    """Every request reads, and so does a ping each time that a gap nearly outlasts the entry."""
-    reads_per_request = 1 / traffic.share_of_gaps_under(_PING_AFTER * lifetime.seconds)
-    return Strategy(f"{lifetime.name} entries, kept warm", 1.0, traffic.daily(price.read) * reads_per_request)
+def _kept_warm(traffic: Traffic, price: Price, lifetime: Lifetime, hit_rate: float) -> Strategy:
+    """A ping reads the entry each time that a gap nearly outlasts it."""
+    pings_per_request = 1 / traffic.share_of_gaps_under(_PING_AFTER * lifetime.seconds) - 1
+    cost = traffic.daily((hit_rate + pings_per_request) * price.read + (1 - hit_rate) * price.write)
+    return Strategy(f"{lifetime.name} entries, kept warm", hit_rate, cost)
 
 
 def _stored(traffic: Traffic, price: Price, usd_per_million_hour: float) -> Strategy:

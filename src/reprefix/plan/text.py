@@ -33,8 +33,11 @@ def memory_lines(found: "Footprint", memory: int | None) -> Iterator[str]:
 def cost_lines(found: "Estimate") -> Iterator[str]:
     from reprefix.plan.cost import DAYS_A_YEAR
 
+    costs = {"none": found.uncached_usd_per_day} | {way.name: way.usd_per_day for way in found.strategies}
+    cheapest = min(costs, key=lambda name: round(costs[name], 4))  # of equals, the simplest
+
     def row(name: str, hits: str, daily: float, pays: str = "") -> tuple[str, ...]:
-        name += " *" if daily == found.least_usd_per_day else ""
+        name += " *" if name == cheapest else ""
         return name, hits, _usd(daily), _usd(daily * DAYS_A_YEAR), pays
 
     rows = [("Caching", "Hits", "A day", "A year", "Pays from"), row("none", "", found.uncached_usd_per_day)]

@@ -85,7 +85,8 @@ def _read_log(path: str) -> tuple[list[Blocks], list[str]]:
     prompts = list(_with_transcripts(found))
     if not prompts:
         causes = "".join(f"\n{problem}" for problem in logs.tally.problems[:3])
-        raise InvalidInputError(f"{path} is no Mooncake-form trace, and no log of prompts either{causes}")
+        trace = "is no Mooncake-form trace" if Path(path).is_file() else "is no file, as a trace must be"
+        raise InvalidInputError(f"{path} {trace}, and no log of prompts either{causes}")
     notes = list(logs.tally.problems)
     if unread := logs.tally.bad + len(found) - len(prompts):
         notes.append(f"Left out: {unread:,} records that are unreadable or show no prompt.")
