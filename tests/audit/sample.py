@@ -24,7 +24,7 @@ def calls(conversations):
         start = pick.triangular(0, 14_400)
         support, review = Prompt().asking(number), REVIEWER.asking(-number)
         for at in (start + 40 * turn for turn in range(4)):
-            clock = f"It is {9 + at // 3600:02.0f}:{at % 3600 // 60:02.0f}:{at % 60:02.0f}. " * (
+            clock = f"It is {9 + at // 3600:02.0f}:{at % 3600 // 60:02.0f}:{at % 60:06.3f}. " * (
                 3600 < at < 10_800
             )
             yield at, support.but(system=(SUPPORT.format(clock),)), "anthropic", "support-agent"

@@ -30,10 +30,10 @@ def test_values_differ_if_their_json_does(old, new):
 
 
 def test_excerpts_start_at_the_same_character():
-    found = first_difference({"a": ["x" * 100 + "old" + "y" * 200]}, {"a": ["x" * 100 + "new"]})
+    found = first_difference({"a": ["x " * 50 + "old" + "y" * 200]}, {"a": ["x " * 50 + "new"]})
     assert (found.path, found.offset) == ("a[0]", 100)
-    assert found.after == "…" + "x" * 40 + "new"
-    assert found.before == "…" + "x" * 40 + "old" + "y" * 77 + "…"
+    assert found.after == "…" + "x " * 20 + "new"
+    assert found.before == "…" + "x " * 20 + "old" + "y" * 77 + "…"
 
 
 def test_spans_are_whole_words():

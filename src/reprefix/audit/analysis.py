@@ -1,21 +1,18 @@
 """From paths to a report: one pass over the logs, then a replay of their digests in order of start."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from reprefix.audit import findings, profiles, totals
 from reprefix.audit.calls import Options
 from reprefix.audit.excerpts import masked
 from reprefix.audit.replay import Judged, Replay
-from reprefix.audit.report import Finding, Input, Report, RequestRow, Scenario, Template
+from reprefix.audit.report import Input, Report, RequestRow, Scenario
 from reprefix.logs.entry import Tally
 from reprefix.logs.reading import Logs, reread
 
 Progress = Callable[[str, int], Callable[[int], object]]
 """Begins a stage of that name and size. What it returns hears of each step."""
-
-_PROGRESS_STEP = 256
 
 
 def audit(
@@ -25,23 +22,22 @@ def audit(
     options.rules("", "")  # a bad rules file or provider fails before any reading
     with Logs(paths) as logs:
         calls = logs.collect(options.condense, progress("Reading", logs.total_bytes))
-        replay, advance = Replay(calls, options), progress("Diagnosing", len(calls))
-        for count, _ in enumerate(replay, 1):
-            if count % _PROGRESS_STEP == 0:
-                advance(_PROGRESS_STEP)
+        replay = Replay(calls, options)
+        replay.run(progress("Diagnosing", len(calls)))
         judged = replay.judged
-        rows = [_row(each, judged) for each in judged]
-        templates, found = _by_template(judged, rows)
+        groups = profiles.group(judged)
+        in_vain = findings.unread_writes((group.members for group in groups), judged)
+        templates = [profiles.profile(group, judged) for group in groups]
         forecast = _forecast(judged, progress("Forecasting", len(judged))) if options.forecast else None
-    rows.sort(key=lambda row: (row.file, row.line))
+    rows = [_row(each, judged) for each in judged] if options.rows else []
     return Report(
         summary=totals.summarize(replay),
-        findings=findings.rank(found),
+        findings=findings.rank(findings.missed(judged, judged) + in_vain),
         templates=templates,
         timeline=totals.timeline(judged),
         forecast=forecast,
         input=_input(logs.tally),
-        requests=rows,
+        requests=sorted(rows, key=lambda row: (row.file, row.line)),
     )
 
 
@@ -67,27 +63,6 @@ def _forecast(judged: Sequence[Judged], advance: Callable[[int], object]) -> lis
     return forecast.result() if any(each.call.observation for each in judged) else []
 
 
-def _by_template(
-    judged: Sequence[Judged], rows: Sequence[RequestRow]
-) -> tuple[list[Template], list[Finding]]:
-    groups, clusters = profiles.group(judged)
-    clustered: defaultdict[Hashable, list[Judged]] = defaultdict(list)
-    for each, key in zip(judged, clusters, strict=True):
-        clustered[key].append(each)
-    templates, found = [], []
-    for id, group in enumerate(groups, 1):
-        if not group:
-            continue
-        for index in group:
-            rows[index].template = id
-        found += findings.find(id, [(judged[index], rows[index]) for index in group])
-        # Variants are sought across labels, and named once, at the largest template that has one of them.
-        is_rest = id == len(groups)
-        variants = None if is_rest else profiles.find_variants(clustered.pop(clusters[group[0]], []))
-        templates.append(profiles.profile(id, [judged[index] for index in group], variants, is_rest))
-    return templates, found
-
-
 def _row(judged: Judged, everything: Sequence[Judged]) -> RequestRow:
     call, logged = judged.call, judged.call.usage
     row = RequestRow(
@@ -95,20 +70,21 @@ def _row(judged: Judged, everything: Sequence[Judged]) -> RequestRow:
         line=call.origin.line,
         time=call.start,
         model=call.model,
-        prompt_tokens=judged.usage.prompt if judged.usage else None,
+        template=judged.template,
+        prompt_tokens=judged.prompt if judged.usage else None,
         estimated=logged is None,
         read_tokens=logged.read if logged else None,
         written_tokens=logged.all_written if logged and logged.written is not None else None,
         predicted_read_tokens=judged.predicted_read,
         cost_usd=judged.cost_usd,
+        avoidable_usd=judged.avoidable_usd,
         provider_reason=call.verdict.reason if call.verdict else None,
     )
     if miss := judged.miss:
         earlier = everything[miss.earlier].call.origin
         row.cause, row.path, row.offset = miss.cause, miss.path, miss.offset
         row.before, row.after = miss.before and masked(miss.before), miss.after and masked(miss.after)
-        row.lost_tokens, row.avoidable_usd = miss.lost_tokens, judged.avoidable_usd
-        row.earlier_file, row.earlier_line = earlier.file, earlier.line
+        row.lost_tokens, row.earlier_file, row.earlier_line = miss.lost_tokens, earlier.file, earlier.line
     return row
 
 

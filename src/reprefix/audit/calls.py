@@ -41,6 +41,7 @@ class Options:
     provider: str | None = None  # whose rules apply, whatever the models are called
     tokenizer: Path | None = None  # the folder of a self-hosted model
     forecast: bool = False
+    rows: bool = True  # list each request in the report
 
     def rules(self, model: str, host: str) -> Rules:
         """A model that no provider claims is taken to be self-hosted."""

@@ -12,14 +12,18 @@ def avoidable_usd(
 ) -> float:
     """`pause_s` is the time since the earlier request, and `unwritten` what that one still had to write."""
     lost = miss.lost_tokens
-    long = min(lost, usage.written_long or 0)
-    written = min(lost - long, usage.written or 0)
-    paid = long * price.write_long + written * price.write + (lost - long - written) * price.input
     instead = max(lost, rules.minimum_tokens if miss.cause == "below_minimum" else 0) * price.read
     instead += lost * _holding_price(pause_s, price, rules, bool(usage.written_long))
     if not usage.all_written:
         instead += unwritten * (price.write - price.input)
-    return max(0.0, paid - instead)
+    return max(0.0, paid_usd(lost, usage, price) - instead)
+
+
+def paid_usd(lost: int, usage: Usage, price: Price) -> float:
+    """Lost tokens are the first that were not read, so they were billed as the request's writes begin."""
+    long = min(lost, usage.written_long or 0)
+    written = min(lost - long, usage.written or 0)
+    return long * price.write_long + written * price.write + (lost - long - written) * price.input
 
 
 def _holding_price(pause_s: float, price: Price, rules: Rules, already_long: bool) -> float:

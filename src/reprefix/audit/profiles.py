@@ -3,13 +3,15 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from functools import reduce
 from statistics import median_low
+from typing import NamedTuple
 
 from reprefix.audit.clusters import cluster, instructions
 from reprefix.audit.excerpts import masked, shortened
+from reprefix.audit.findings import missed
 from reprefix.audit.replay import Judged
-from reprefix.audit.report import Spread, Template, Variants, plus
+from reprefix.audit.report import Spread, Template, Variants, total_usd
+from reprefix.audit.totals import hit_rate
 from reprefix.diagnosis.content import content_text
 from reprefix.diagnosis.difference import sentences
 from reprefix.logs.reading import reread
@@ -17,65 +19,76 @@ from reprefix.prefix import common_length
 
 MAX_TEMPLATES = 50
 _REST = "all other prompts"
-_COMPARED_VARIANTS = 8
+_COMPARED_VARIANTS, _SHOWN_MISSES = 8, 3
 _NAME_LENGTH, _EXCERPT_LENGTH = 48, 80
 
 
-def group(judged: Sequence[Judged]) -> tuple[list[list[int]], list[Hashable]]:
-    """The requests of each template, largest first, and each request's cluster. The smallest go together."""
-    clusters = cluster(judged)
-    members: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for index, (each, key) in enumerate(zip(judged, clusters, strict=True)):
-        members[each.call.label or key].append(index)
-    groups = sorted(members.values(), key=lambda group: -sum(_prompt(judged[index]) for index in group))
-    few = len(groups) <= 3
-    kept = [group for group in groups if few or len(group) > 1 or judged[group[0]].call.label][:MAX_TEMPLATES]
-    firsts = {group[0] for group in kept}
-    rest = sorted(index for group in groups if group[0] not in firsts for index in group)
-    return [*kept, rest], clusters
+class Group(NamedTuple):
+    name: str
+    members: list[Judged]
+    relatives: list[Judged]  # its cluster, whatever the labels, if no larger template has claimed it
 
 
-def profile(id: int, members: list[Judged], variants: Variants | None, is_rest: bool) -> Template:
+def group(judged: Sequence[Judged]) -> list[Group]:
+    """Sort the requests into templates, largest first, and give each its id. The smallest go together."""
+    members: defaultdict[Hashable, list[Judged]] = defaultdict(list)
+    clusters: defaultdict[Hashable, list[Judged]] = defaultdict(list)
+    cluster_of: dict[Hashable, Hashable] = {}
+    for each, key in zip(judged, cluster(judged), strict=True):
+        members[each.call.label or key].append(each)
+        clusters[key].append(each)
+        cluster_of.setdefault(each.call.label or key, key)
+    keys = sorted(members, key=lambda key: -sum(each.prompt for each in members[key]))
+    kept = [key for key in keys if len(keys) <= 3 or len(members[key]) > 1 or members[key][0].call.label]
+    groups: list[Group] = []
+    for key in kept[:MAX_TEMPLATES]:
+        name = _name(members[key], taken={other.name for other in groups})
+        groups.append(Group(name, members[key], clusters.pop(cluster_of[key], [])))
+        for each in members[key]:
+            each.template = len(groups)
+    if rest := [each for each in judged if not each.template]:
+        groups.append(Group(_REST, rest, []))
+        for each in rest:
+            each.template = len(groups)
+    return groups
+
+
+def profile(group: Group, judged: Sequence[Judged]) -> Template:
+    members = group.members
     pauses = [each.pause_s for each in members if each.pause_s is not None]
     repeats = [each.repeated_tokens for each in members if each.repeated_tokens is not None]
-    usages = [each.usage for each in members if each.usage]
     rules = members[-1].rules
-    lifetime_s = (rules.longest if any(usage.written_long for usage in usages) else rules.default).seconds
+    long = any(each.usage and each.usage.written_long for each in members)
+    lifetime_s = (rules.longest if long else rules.default).seconds
     timed = [
-        (each.read >= _prompt(each) / 2, ttft) for each in members if (ttft := each.call.ttft_s) is not None
+        (2 * each.read >= each.prompt, ttft) for each in members if (ttft := each.call.ttft_s) is not None
     ]
     return Template(
-        id=id,
-        name=_REST if is_rest else _name(members),
+        id=members[0].template,
+        name=group.name,
         models=[model for model, _ in Counter(each.call.model for each in members).most_common(5)],
         requests=len(members),
         hit_rate=hit_rate(members),
-        prompt_tokens=sum(usage.prompt for usage in usages),
+        prompt_tokens=sum(each.prompt for each in members),
         read_tokens=sum(each.read for each in members),
-        written_tokens=sum(usage.all_written for usage in usages),
+        written_tokens=sum(each.written for each in members),
         unread_written_tokens=sum(each.unread_written for each in members) if repeats else None,
         lost_tokens=sum(each.miss.lost_tokens for each in members if each.miss),
-        median_prompt_tokens=median_low([usage.prompt for usage in usages] or [0]),
+        median_prompt_tokens=median_low([each.prompt for each in members if each.usage] or [0]),
         median_common_prefix_tokens=median_low(repeats[1:] or repeats) if repeats else None,
         lifetime_s=lifetime_s if lifetime_s < math.inf else None,
         pause_s=_spread(pauses),
         pauses_past_lifetime=sum(pause > lifetime_s for pause in pauses),
         hit_ttft_s=_spread([ttft for hit, ttft in timed if hit]),
         miss_ttft_s=_spread([ttft for hit, ttft in timed if not hit]),
-        cost_usd=reduce(plus, (each.cost_usd for each in members), None),
-        avoidable_usd=reduce(plus, (each.avoidable_usd for each in members), None),
-        variants=variants,
+        cost_usd=total_usd(each.cost_usd for each in members),
+        avoidable_usd=total_usd(each.avoidable_usd for each in members),
+        variants=_variants(group.relatives),
+        misses=[finding.example for finding in missed(members, judged)[:_SHOWN_MISSES]],
     )
 
 
-def hit_rate(members: Sequence[Judged]) -> float | None:
-    """Of the prompt tokens of the requests that report their reads."""
-    reported = [usage for each in members if (usage := each.call.usage) and usage.read is not None]
-    prompt = sum(usage.prompt for usage in reported)
-    return sum(usage.read or 0 for usage in reported) / prompt if prompt else None
-
-
-def find_variants(members: list[Judged]) -> Variants | None:
+def _variants(members: list[Judged]) -> Variants | None:
     """Near-identical system prompts. One that holds a clock or an id is a finding instead."""
     versions: dict[bytes, Judged] = {}
     for each in members:
@@ -102,17 +115,16 @@ def find_variants(members: list[Judged]) -> Variants | None:
     )
 
 
-def _name(members: list[Judged]) -> str:
-    """The log's label, else the first line that the template's first and last requests have in common."""
+def _name(members: list[Judged], taken: set[str]) -> str:
+    """The log's label, else the first line that is free and common to the first and last requests."""
     call = members[0].call
     if call.label or call.observation is None:
         return call.label or f"{call.producer}: {call.model or 'unnamed model'}"
     first, last = (sentences(_instructions_text(each)) for each in (members[0], members[-1]))
     common = set(last)
-    telling = (line for line in first if line in common and len(line.split()) > 1)
-    return shortened(
-        masked(next(telling, first[0] if first else "no instructions")).lstrip("# "), _NAME_LENGTH
-    )
+    lines = [line for line in first if line in common and len(line.split()) > 1] or first
+    names = (shortened(masked(line).lstrip("# "), _NAME_LENGTH) for line in lines)
+    return next((name for name in names if name not in taken), f"template {len(taken) + 1}")
 
 
 def _instructions_text(judged: Judged) -> str:
@@ -123,10 +135,6 @@ def _instructions_text(judged: Judged) -> str:
     system = [segment for segment in segments if segment.section == "system"]
     opening = [segment for segment in segments if segment.section == "messages"][:1]
     return "\n".join(map(content_text, system or opening))
-
-
-def _prompt(judged: Judged) -> int:
-    return judged.usage.prompt if judged.usage else 0
 
 
 def _spread(values: list[float]) -> Spread | None:

@@ -1,6 +1,7 @@
 """Takes the calls in order of start, and works out what each read, lost and cost."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from msgspec import Struct
@@ -16,11 +17,20 @@ from reprefix.providers import Price, Rules, find_price
 from reprefix.providers.cache import Write
 from reprefix.providers.named import NamedCaches
 
+_PROGRESS_STEP = 256
+
 
 class Judged(Struct, kw_only=True, gc=False):
+    """Its counts are as reported, else as predicted."""
+
     call: Call
     rules: Rules
-    usage: Usage | None  # as logged, else as predicted
+    template: int = 0
+    usage: Usage | None
+    prompt: int = 0
+    read: int = 0
+    written: int = 0
+    reports_reads: bool = False
     price: Price | None = None
     cost_usd: float | None = None
     predicted_read: int | None = None
@@ -32,18 +42,11 @@ class Judged(Struct, kw_only=True, gc=False):
     undiagnosed_tokens: int = 0
 
     @property
-    def read(self) -> int:
-        """As reported, else as predicted."""
-        reported = self.call.usage.read if self.call.usage else None
-        return (self.predicted_read or 0) if reported is None else reported
-
-    @property
     def unread_written(self) -> int:
         """Known once the whole log has been replayed."""
-        if self.write is None or self.usage is None or not self.usage.all_written:
+        if self.write is None or not self.written:
             return 0
-        end = (self.usage.read or 0) + self.usage.all_written
-        return max(0, min(self.usage.all_written, end - self.write.read_to))
+        return max(0, min(self.written, self.read + self.written - self.write.read_to))
 
 
 class Replay:
@@ -53,28 +56,33 @@ class Replay:
         self.creation_usd = 0.0  # of the named caches
         self._calls = calls
         self._rules = cache(options.rules)
-        self._shown: list[int] = []  # for each call with a prompt, its index among the judged
+        self._shown = array("I")  # for each call with a prompt, its index among the judged
         self._sessions = Sessions()
-        self._diagnoser = Diagnoser(
-            [call.observation for call in calls if call.observation],
+
+    def run(self, advance: Callable[[int], object]) -> None:
+        diagnoser = Diagnoser(
+            [call.observation for call in self._calls if call.observation],
             lambda index: reread(self.judged[self._shown[index]].call.origin),
         )
-
-    def __iter__(self) -> Iterator[Judged]:
-        for call in self._calls:
+        for count, call in enumerate(self._calls, 1):
+            if count % _PROGRESS_STEP == 0:
+                advance(_PROGRESS_STEP)
             rules = self._rules(call.model, call.host)
             if call.operation != "generate":
                 self._manage_cache(call, rules)
                 continue
             judged = Judged(call=call, rules=rules, usage=call.usage)
             self.judged.append(judged)
-            (self._with_prompt if call.observation else self._without_prompt)(judged)
-            self._price(judged)
-            yield judged
+            if call.observation:
+                self._with_prompt(judged, diagnoser)
+            else:
+                self._without_prompt(judged)
+            if judged.usage:
+                self._account(judged, judged.usage)
 
-    def _with_prompt(self, judged: Judged) -> None:
+    def _with_prompt(self, judged: Judged, diagnoser: Diagnoser) -> None:
         self._shown.append(len(self.judged) - 1)
-        found = self._diagnoser.diagnose(len(self._shown) - 1, judged.rules)
+        found = diagnoser.diagnose(len(self._shown) - 1, judged.rules)
         judged.usage = judged.usage or found.predicted
         judged.predicted_read, judged.repeated_tokens = found.predicted.read, found.repeated_tokens
         judged.pause_s, judged.write = found.pause_s, found.write
@@ -87,17 +95,17 @@ class Replay:
             judged.predicted_read = self.named.tokens(call.cache_name)
             return
         step = self._sessions.step(len(self.judged) - 1, call, judged.rules)
-        judged.pause_s, judged.miss, judged.undiagnosed_tokens = (
-            step.pause_s,
-            step.miss,
-            step.undiagnosed_tokens,
-        )
+        judged.pause_s, judged.miss = step.pause_s, step.miss
+        judged.undiagnosed_tokens = step.undiagnosed_tokens
 
-    def _price(self, judged: Judged) -> None:
-        call, usage, miss = judged.call, judged.usage, judged.miss
-        judged.price = price = _price_of(call, judged.rules, usage) if usage else None
-        judged.cost_usd = price.cost(usage) if price and usage else None
-        if miss and price and usage:
+    def _account(self, judged: Judged, usage: Usage) -> None:
+        call, miss = judged.call, judged.miss
+        judged.prompt, judged.written = usage.prompt, usage.all_written
+        judged.read = (judged.predicted_read or 0) if usage.read is None else usage.read
+        judged.reports_reads = usage is call.usage and usage.read is not None
+        judged.price = price = _price_of(call, judged.rules, judged.prompt)
+        judged.cost_usd = price.cost(usage) if price else None
+        if miss and price:
             earlier = self.judged[miss.earlier]
             pause_s = miss.pause_s or (call.start or 0) - (earlier.call.start or call.start or 0)
             unwritten = max(0, judged.read + miss.lost_tokens - (earlier.repeated_tokens or 0))
@@ -111,11 +119,9 @@ class Replay:
             self.named.keep(call.cache_name, now, ttl_s)
         elif call.usage:
             self.named.create(call.cache_name, call.usage.prompt, rules, now, call.cache_ttl_s)
-            price = _price_of(call, rules, call.usage)
+            price = _price_of(call, rules, call.usage.prompt)
             self.creation_usd += call.usage.prompt * price.input if price else 0.0
 
 
-def _price_of(call: Call, rules: Rules, usage: Usage) -> Price | None:
-    return find_price(
-        call.model, rules, host=call.host, at=call.start, prompt_tokens=usage.prompt, tier=call.tier
-    )
+def _price_of(call: Call, rules: Rules, prompt: int) -> Price | None:
+    return find_price(call.model, rules, host=call.host, at=call.start, prompt_tokens=prompt, tier=call.tier)

@@ -3,6 +3,8 @@
 None is "not known": not reported by the provider, not shown by the log, or without a price.
 """
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 VERSION = 1
@@ -33,6 +35,8 @@ class RequestRow(Struct, kw_only=True, gc=False):
 
 
 class Example(Struct, frozen=True, kw_only=True):
+    cause: str
+    title: str
     file: str
     line: int
     earlier_file: str | None = None
@@ -48,14 +52,14 @@ class Example(Struct, frozen=True, kw_only=True):
     break_tokens: int | None = None  # how far into the prompt the difference lies
 
 
-class Finding(Struct, kw_only=True):
+class Finding(Struct, frozen=True, kw_only=True):
     cause: str
     title: str
     place: str | None
-    template: int
-    requests: int = 0
-    lost_tokens: int = 0
-    avoidable_usd: float | None = None
+    templates: list[int]  # their ids, the costliest first
+    requests: int
+    lost_tokens: int
+    avoidable_usd: float | None
     fix: str
     example: Example  # the costliest of them
 
@@ -97,9 +101,10 @@ class Template(Struct, frozen=True, kw_only=True):
     cost_usd: float | None
     avoidable_usd: float | None
     variants: Variants | None
+    misses: list[Example]  # the costliest of each of its three costliest kinds
 
 
-class Period(Struct, kw_only=True):
+class Period(Struct, frozen=True, kw_only=True):
     start: float  # seconds since the epoch; the request's number, from 1, in a log without times
     requests: int = 0
     hit_rate: float | None = None
@@ -107,7 +112,7 @@ class Period(Struct, kw_only=True):
     avoidable_usd: float = 0.0
 
 
-class Summary(Struct, kw_only=True):
+class Summary(Struct, frozen=True, kw_only=True):
     requests: int = 0
     hit_rate: float | None = None  # of the prompt tokens of the requests that report reads
     predicted_hit_rate: float | None = None
@@ -122,6 +127,7 @@ class Summary(Struct, kw_only=True):
     output_tokens: int = 0
     lost_tokens: int = 0
     undiagnosed_tokens: int = 0  # paid for again, for a reason that only the prompts would show
+    undiagnosed_usd: float | None = None  # what they cost beyond a read; no part of what was avoidable
     requests_tokenized: int = 0  # matched token by token
     requests_without_prompt: int = 0
     requests_without_usage: int = 0
@@ -162,6 +168,7 @@ class Report(Struct, frozen=True, kw_only=True):
     requests: list[RequestRow]
 
 
-def plus(total: float | None, amount: float | None) -> float | None:
-    """A sum of amounts that are not known is not known."""
-    return total if amount is None else (total or 0.0) + amount
+def total_usd(amounts: Iterable[float | None]) -> float | None:
+    """The sum of the amounts that are known, if any is."""
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None

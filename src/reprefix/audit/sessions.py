@@ -8,7 +8,7 @@ from msgspec import Struct
 from reprefix.audit.calls import Call
 from reprefix.chat.usage import Usage
 from reprefix.diagnosis import Cause, Miss
-from reprefix.diagnosis.entries import expiry_detail
+from reprefix.diagnosis.entries import expiry
 from reprefix.providers import Rules
 
 _LEAST_LOST, _LEAST_SHARE = 1024, 0.1
@@ -63,7 +63,7 @@ class Sessions:
         lost = _lost(call, usage, last)
         if lost < max(_LEAST_LOST, _LEAST_SHARE * usage.prompt):
             return Step(pause_s)
-        miss = _proven(call, last, lost, pause_s)
+        miss = _proven(call, last, lost, pause_s, rules)
         return Step(pause_s, miss, 0 if miss else lost)
 
 
@@ -75,10 +75,10 @@ def _lost(call: Call, usage: Usage, last: _Turn) -> int:
     return 0 if call.compacted or usage.prompt < (1 - _LEAST_SHARE) * last.cached else lost
 
 
-def _proven(call: Call, last: _Turn, lost: int, pause_s: float | None) -> Miss | None:
+def _proven(call: Call, last: _Turn, lost: int, pause_s: float | None, rules: Rules) -> Miss | None:
     miss = partial(Miss, lost_tokens=lost, earlier=last.index)
     if pause_s is not None and pause_s > last.ttl_s:
-        return miss(cause="expired", pause_s=pause_s, detail=expiry_detail(pause_s, last.ttl_s))
+        return expiry(lost, last.index, pause_s, last.ttl_s, rules)
     if call.model != last.call.model:
         return miss(cause="model_changed", path="model", before=last.call.model, after=call.model)
     if call.verdict and call.verdict.reason in _VERDICTS:

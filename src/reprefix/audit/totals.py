@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from reprefix.audit.profiles import hit_rate
+from reprefix.audit.costs import paid_usd
 from reprefix.audit.replay import Judged, Replay
-from reprefix.audit.report import Period, Summary, plus
+from reprefix.audit.report import Period, Summary, total_usd
 
 _PERIODS = 60
 _STEPS_S = (1, 5, 10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86400, 7 * 86400)
@@ -13,24 +13,44 @@ _STEPS_S = (1, 5, 10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 360
 
 def summarize(replay: Replay) -> Summary:
     judged = replay.judged
-    total = Summary(requests=len(judged), hit_rate=hit_rate(judged), storage_usd=replay.named.storage_usd)
-    for each in judged:
-        _add(total, each)
-    if overhead := total.storage_usd + replay.creation_usd:
-        total.spent_usd, total.saved_usd = plus(total.spent_usd, overhead), plus(total.saved_usd, -overhead)
-    if total.avoidable_usd is None and any(each.price for each in judged):
-        total.avoidable_usd = 0.0
-    predicted = [
-        (each.predicted_read, each.usage.prompt)
-        for each in judged
-        if each.usage and each.predicted_read is not None
-    ]
-    if prompt := sum(prompt for _, prompt in predicted):
-        total.predicted_hit_rate = sum(read for read, _ in predicted) / prompt
-    total.unpriced_models = sorted({each.call.model for each in judged if each.usage and not each.price})
+    logged = [each for each in judged if each.call.usage]
+    observed = [each.call.observation for each in judged if each.call.observation]
+    predicted = [each for each in judged if each.predicted_read is not None]
+    predicted_prompt = sum(each.prompt for each in predicted)
+    overhead = replay.named.storage_usd + replay.creation_usd
     times = _times(judged)
-    total.first_time, total.last_time = min(times, default=None), max(times, default=None)
-    return total
+    return Summary(
+        requests=len(judged),
+        hit_rate=hit_rate(judged),
+        predicted_hit_rate=sum(each.predicted_read or 0 for each in predicted) / predicted_prompt
+        if predicted_prompt
+        else None,
+        spent_usd=total_usd([overhead or None, *(each.cost_usd for each in logged)]),
+        saved_usd=total_usd([-overhead or None, *map(_saved_usd, logged)]),
+        avoidable_usd=total_usd(each.avoidable_usd or 0.0 for each in judged if each.price),
+        estimated_usd=total_usd(each.cost_usd for each in judged if not each.call.usage),
+        storage_usd=replay.named.storage_usd,
+        prompt_tokens=sum(each.prompt for each in logged),
+        read_tokens=sum(each.read for each in logged if each.reports_reads),
+        written_tokens=sum(each.written for each in logged),
+        output_tokens=sum(each.usage.output or 0 for each in logged if each.usage),
+        lost_tokens=sum(each.miss.lost_tokens for each in judged if each.miss),
+        undiagnosed_tokens=sum(each.undiagnosed_tokens for each in logged),
+        undiagnosed_usd=total_usd(_undiagnosed_usd(each) for each in logged if each.undiagnosed_tokens),
+        requests_tokenized=sum(1 for seen in observed if seen.outline.tokens),
+        requests_without_prompt=len(judged) - len(observed),
+        requests_without_usage=len(judged) - len(logged),
+        requests_without_reads=sum(1 for each in logged if not each.reports_reads),
+        unpriced_models=sorted({each.call.model for each in judged if each.usage and not each.price}),
+        first_time=min(times, default=None),
+        last_time=max(times, default=None),
+    )
+
+
+def hit_rate(members: Sequence[Judged]) -> float | None:
+    """Of the prompt tokens of the requests that report their reads."""
+    prompt = sum(each.prompt for each in members if each.reports_reads)
+    return sum(each.read for each in members if each.reports_reads) / prompt if prompt else None
 
 
 def timeline(judged: Sequence[Judged]) -> list[Period]:
@@ -40,10 +60,10 @@ def timeline(judged: Sequence[Judged]) -> list[Period]:
         least = (max(times) - min(times)) / _PERIODS
         step = next((step for step in _STEPS_S if step >= least), math.ceil(least / 86400) * 86400)
         origin = min(times) // step * step
-        places = [(each.call.start, each) for each in judged if each.call.start is not None]
+        places = ((each.call.start, each) for each in judged if each.call.start is not None)
     else:
         step, origin = max(1, math.ceil(len(judged) / _PERIODS)), 1
-        places = list(enumerate(judged, 1))
+        places = ((number, each) for number, each in enumerate(judged, 1))
     groups: dict[int, list[Judged]] = {}
     for place, each in places:
         groups.setdefault(int((place - origin) // step), []).append(each)
@@ -64,24 +84,13 @@ def _period(start: float, members: list[Judged]) -> Period:
     )
 
 
-def _add(total: Summary, judged: Judged) -> None:
-    usage, price = judged.call.usage, judged.price
-    seen = judged.call.observation
-    total.requests_without_prompt += seen is None
-    total.requests_tokenized += bool(seen and seen.outline.tokens)
-    total.undiagnosed_tokens += judged.undiagnosed_tokens
-    total.lost_tokens += judged.miss.lost_tokens if judged.miss else 0
-    total.avoidable_usd = plus(total.avoidable_usd, judged.avoidable_usd)
-    if usage is None:
-        total.requests_without_usage += 1
-        total.estimated_usd = plus(total.estimated_usd, judged.cost_usd)
-        return
-    prompt = usage.prompt
-    total.requests_without_reads += usage.read is None
-    total.prompt_tokens += prompt
-    total.read_tokens += usage.read or 0
-    total.written_tokens += usage.all_written
-    total.output_tokens += usage.output or 0
-    total.spent_usd = plus(total.spent_usd, judged.cost_usd)
-    if price and usage.read is not None:
-        total.saved_usd = plus(total.saved_usd, prompt * price.input - price.input_cost(usage))
+def _saved_usd(judged: Judged) -> float | None:
+    price, usage = judged.price, judged.usage
+    if not (price and usage and judged.reports_reads):
+        return None
+    return judged.prompt * price.input - price.input_cost(usage)
+
+
+def _undiagnosed_usd(judged: Judged) -> float | None:
+    lost, price, usage = judged.undiagnosed_tokens, judged.price, judged.usage
+    return paid_usd(lost, usage, price) - lost * price.read if price and usage else None

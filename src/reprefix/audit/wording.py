@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import PurePath
 
-from reprefix.audit.report import Example, Finding, Input, Report, Scenario, Summary, Template
+from reprefix.audit.report import Example, Finding, Input, Report, Scenario, Summary, Template, Variants
 from reprefix.diagnosis.causes import format_duration
 
 _MINOR_SHARE = 0.01
@@ -60,30 +60,64 @@ def headline(report: Report) -> list[tuple[str, str]]:
 
 
 def is_healthy(report: Report) -> bool:
-    """Whether all the findings together come to less than a hundredth of the tokens and of the cost."""
+    """Whether all that was lost comes to less than a hundredth of the tokens and of the cost."""
     summary = report.summary
-    cost = (summary.spent_usd or 0) + (summary.estimated_usd or 0)
     tokens = sum(template.prompt_tokens for template in report.templates)
-    lost = summary.lost_tokens + summary.undiagnosed_tokens
-    return lost <= _MINOR_SHARE * tokens and (summary.avoidable_usd or 0) <= _MINOR_SHARE * cost
+    lost = summary.undiagnosed_tokens + sum(
+        finding.lost_tokens
+        for finding in report.findings
+        if (finding.cause, finding.avoidable_usd) != ("expired", 0)  # no cheaper to keep than to write again
+    )
+    return lost <= _MINOR_SHARE * tokens and (summary.avoidable_usd or 0) <= _MINOR_SHARE * _cost(summary)
 
 
 def verdict(report: Report) -> str:
-    summary = report.summary
-    if not report.findings and summary.requests_without_prompt == summary.requests:
-        return "Counts and times prove no avoidable miss."
-    if is_healthy(report):
+    summary, cost = report.summary, _cost(report.summary)
+    proven = f"{(summary.avoidable_usd or 0) / cost:.0%}" if cost and summary.avoidable_usd else None
+    if not is_healthy(report):
+        if cost and (summary.undiagnosed_usd or 0) >= _MINOR_SHARE * cost:
+            unseen = f"{(summary.undiagnosed_usd or 0) / cost:.0%}"
+            if proven:
+                return f"About {proven} of the cost was avoidable, and {unseen} more went on other misses."
+            return f"About {unseen} of the cost went on misses that only the prompts can explain."
+        if proven:
+            return f"About {proven} of the cost was avoidable."
+        lost = summary.lost_tokens + summary.undiagnosed_tokens
+        return f"About {lost:,} tokens were sent again and not read from the cache."
+    if report.findings:
         missed = counted(sum(finding.requests for finding in report.findings), "request")
-        rest = f"{missed} missed, for under 1% in all." if report.findings else "Nothing avoidable was lost."
-        return f"Caching is healthy. {rest}"
-    cost = (summary.spent_usd or 0) + (summary.estimated_usd or 0)
-    if summary.avoidable_usd and cost:
-        return f"About {summary.avoidable_usd / cost:.0%} of the cost was avoidable."
-    return f"About {summary.lost_tokens:,} tokens were sent again and not read from the cache."
+        return f"Caching is healthy. {missed} missed, and under 1% was avoidable."
+    if summary.requests_without_prompt == summary.requests:
+        return "Counts and times prove no avoidable miss."
+    if not any(template.read_tokens for template in report.templates):
+        return "Nothing avoidable was lost: too little repeats for a cache to read."
+    return "Caching is healthy. Nothing avoidable was lost."
+
+
+def _cost(summary: Summary) -> float:
+    return (summary.spent_usd or 0) + (summary.estimated_usd or 0)
+
+
+def compact(number: int) -> str:
+    for size, unit in ((10**9, "B"), (10**6, "M"), (1000, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.{int(number < 9.95 * size)}f}{unit}"
+    return str(number)
+
+
+def affected(finding: Finding, report: Report) -> str:
+    others = len(finding.templates) - 1
+    name = report.templates[finding.templates[0] - 1].name
+    more = f" and {counted(others, 'other template')}" * (others > 0)
+    return f'{counted(finding.requests, "request")} of "{name}"{more}'
 
 
 def amount(finding: Finding) -> str:
-    return f"{finding.lost_tokens:,} tokens" if finding.avoidable_usd is None else usd(finding.avoidable_usd)
+    return (
+        f"{compact(finding.lost_tokens)} tokens"
+        if finding.avoidable_usd is None
+        else usd(finding.avoidable_usd)
+    )
 
 
 def source(example: Example) -> str:
@@ -116,10 +150,16 @@ def facts(template: Template) -> Iterator[tuple[str, str]]:
     times = {"hits": template.hit_ttft_s, "misses": template.miss_ttft_s}
     if known := [f"{format_duration(spread.median)} for {kind}" for kind, spread in times.items() if spread]:
         yield "First token", "median " + ", ".join(known)
-    if variants := template.variants:
-        share = variants.shared / variants.length
-        alike = f"{variants.count:,} versions of this system prompt share {share:.0%} of their text"
-        yield "Variants", f"{alike}, and part at character {variants.common_start:,}. Consolidate them."
+    if template.variants:
+        yield "Variants", advice(template.variants)
+        yield "They share", template.variants.shared_excerpt
+        yield "They differ in", " | ".join(template.variants.differing_excerpts[:3])
+
+
+def advice(variants: Variants) -> str:
+    share = min(variants.shared / variants.length, 0.99)
+    alike = f"{variants.count:,} versions of this system prompt share {share:.0%} of their text"
+    return f"{alike}, and part at character {variants.common_start:,}. Consolidate them."
 
 
 def forecast_rows(scenarios: list[Scenario]) -> list[tuple[str, str, str]]:
@@ -136,11 +176,13 @@ def forecast_rows(scenarios: list[Scenario]) -> list[tuple[str, str, str]]:
     return rows
 
 
-def notes(report: Report) -> Iterator[str]:
+def notes(report: Report, problems: int | None = None) -> Iterator[str]:
+    """`problems` bounds how many bad lines are named."""
     yield from _basis(report.summary)
     if report.forecast == []:
         yield "A forecast needs the requests' bodies, which this log does not hold."
     yield from _unread(report.input)
+    yield from report.input.problems[:problems]
 
 
 def _basis(summary: Summary) -> Iterator[str]:
@@ -155,7 +197,9 @@ def _basis(summary: Summary) -> Iterator[str]:
         if number:
             yield f"{counted(number, 'request')} {remark}."
     if summary.undiagnosed_tokens:
-        yield f"{summary.undiagnosed_tokens:,} tokens were paid for again; only the prompts can show why."
+        cost = f" ({usd(summary.undiagnosed_usd)})" if summary.undiagnosed_usd else ""
+        again = f"{compact(summary.undiagnosed_tokens)} cached tokens{cost} were paid for again."
+        yield f"{again} To see why, log the prompts with `reprefix proxy --log FILE`."
     if summary.spent_usd and summary.estimated_usd:
         yield f"The requests without usage add about {usd(summary.estimated_usd)} to what was spent."
     if summary.storage_usd:
@@ -178,4 +222,3 @@ def _unread(read: Input) -> Iterator[str]:
         yield f"{counted(read.unread_files, 'file')} not read to the end."
     if read.other_files:
         yield f"{counted(read.other_files, 'file')} passed over, with names that are not those of logs."
-    yield from read.problems

@@ -68,12 +68,13 @@ def command(
     from reprefix.audit.analysis import audit
     from reprefix.audit.calls import Options
     from reprefix.audit.progress import ProgressLine
-    from reprefix.templates.hub import model_folder
 
     paths = paths or _default_paths()
     if html and any(html.resolve() == Path(path).resolve() for path in paths):
         raise InvalidInputError(f"--html would overwrite the log {html}")
-    options = Options(rules, provider, model_folder(tokenizer) if tokenizer else None, forecast)
+    options = Options(
+        rules, provider, _model_folder(tokenizer) if tokenizer else None, forecast, rows=as_json
+    )
     progress = ProgressLine(sys.stderr)
     try:
         report = audit(paths, options, progress.begin)
@@ -82,7 +83,7 @@ def command(
     if as_json:
         click.echo(msgspec.json.encode(report))
     elif report.summary.requests or report.summary.spent_usd:
-        click.echo(terminal.render(report, shutil.get_terminal_size((100, 24)).columns, everything))
+        click.echo(terminal.render(report, *shutil.get_terminal_size((110, 36)), everything))
     _require_calls(report)
     if html:
         _write_page(report, html)
@@ -102,6 +103,12 @@ def _default_paths() -> tuple[str, ...]:
     if sys.stdin.isatty():
         click.confirm("Audit them?", default=True, abort=True, err=True)
     return folders
+
+
+def _model_folder(name: str) -> Path:
+    from reprefix.templates.hub import model_folder
+
+    return model_folder(name)
 
 
 def _is_piped() -> bool:

@@ -51,8 +51,7 @@ TITLES: Mapping[Cause, str] = {
 
 _PLACE_A_MARKER = "Put a cache marker on the last block that repeats, or let `reprefix proxy` place it."
 _FIXES: Mapping[Cause, str] = {
-    "volatile_text": "Move what changes behind all that is stable: into the newest message, after the last "
-    "marker. Leave it there in later turns.",
+    "volatile_text": "Move what changes behind all that is stable, such as into the newest message.",
     "whitespace": "Build the text one way: normalize line endings and spaces, and fix the JSON separators.",
     "key_order": "Serialize objects in one order, and replay tool calls exactly as they came. "
     "A store such as Postgres jsonb reorders keys, so keep the text. Or run `reprefix proxy --repair`.",
@@ -67,7 +66,7 @@ _FIXES: Mapping[Cause, str] = {
     "setting_changed": "Keep this setting the same for all requests that share the prefix.",
     "model_changed": "Each model has its own cache. Keep a conversation on one model, and hand side tasks to "
     "another in a conversation of their own.",
-    "expired": "Ask for a longer lifetime if there is one, or run `reprefix proxy --keep-warm`.",
+    "expired": "Send requests that share a prefix closer together. This model has no lifetime that long.",
     "concurrent_write": "Send one request, then the rest when its reply begins, as `reprefix proxy` does.",
     "no_breakpoint": _PLACE_A_MARKER,
     "breakpoint_misplaced": _PLACE_A_MARKER,

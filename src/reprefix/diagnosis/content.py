@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -18,6 +17,11 @@ _VOLATILE = re.compile(
     | \b(?:mon|tues|wednes|thurs|fri|satur|sun)day\b""",
     re.IGNORECASE | re.VERBOSE,
 )
+_PERSONAL_FIELD = re.compile(
+    r"""(?: (?:user|customer|name|id|session|trace|request|nonce)["']?\s*[:=>,]
+    | helping|assisting|(?:talking|speaking|chatting)\ (?:to|with)|name\ is ) [\s"']* [^\s.]{0,40} $""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _DATE_IN_WORDS = re.compile(
     r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?,? (?:\d\d?\w*,? )?\d{4}", re.IGNORECASE
 )
@@ -25,8 +29,7 @@ _WORDS = re.compile(r"\w+")
 _SHORT_SPAN, _NAME_WORDS, _PASSAGE = 120, 4, 30
 
 
-@dataclass(frozen=True, slots=True)
-class Circumstances:
+class Circumstances(msgspec.Struct, frozen=True):
     """What the rest of the log says about the two requests."""
 
     continues: bool  # they are turns of one conversation
@@ -34,8 +37,7 @@ class Circumstances:
     recurring: bool  # the earlier request had itself left another at this very place
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(msgspec.Struct, frozen=True):
     cause: Cause
     difference: Difference
     detail: str = ""
@@ -158,6 +160,8 @@ def _text_cause(was: Segment, now: Segment, at: int, difference: Difference, kno
         and all(map(_looks_like_a_name, (word for edit in edits for word in edit)))
     ):
         return "volatile_text"
+    if len(edits) == 1 and _fills_a_personal_field(*edits[0], difference):
+        return "volatile_text"
     if known.steady:
         return "content_changed"
     if known.recurring or now.section == "messages":
@@ -195,11 +199,17 @@ def _edits(old: str, new: str) -> list[tuple[str, str]]:
 
 
 def _looks_volatile(old: str, new: str, around: str) -> bool:
-    dated = len(new) < _PASSAGE and any(map(str.isdigit, new)) and _DATE_IN_WORDS.search(around)
-    spans = [span for span, other in ((old, new), (new, old)) if span not in other] or [
-        new
-    ]  # one, if inserted
-    return bool(dated) or all(map(_VOLATILE.search, spans))
+    spans = [span for span, other in ((old, new), (new, old)) if span not in other]  # one, if inserted
+    if all(map(_VOLATILE.search, spans or [new])):
+        return True
+    return len(new) < _PASSAGE and any(map(str.isdigit, new)) and bool(_DATE_IN_WORDS.search(around))
+
+
+def _fills_a_personal_field(old: str, new: str, difference: Difference) -> bool:
+    """Whether a few words changed behind a label such as "User:"."""
+    if difference.offset is None or max(len(old.split()), len(new.split())) > _NAME_WORDS:
+        return False
+    return bool(_PERSONAL_FIELD.search(difference.new[max(0, difference.offset - 80) : difference.offset]))
 
 
 def _looks_like_a_name(span: str) -> bool:

@@ -75,6 +75,8 @@ class Diagnoser:
         unread = refused_hit(chain, visit, known, predicted, read, per_minute)
         if unread is None:
             unread = unread_prefix(self._cache, chain, visit, known, max(read, predicted))
+        if chain.total < chain.rules.minimum_tokens:
+            return unread
         if chain.total - known.tokens < LEAST_TOKENS and not (unread and unread.cause in _SYMPTOMS):
             return unread
         first_new = bisect_right(chain.tokens, known.tokens) if chain.outline.blocks else known.position + 1

@@ -1,7 +1,8 @@
 """Where two JSON values first differ, and how much of them is alike."""
 
 import re
-from dataclasses import dataclass
+from functools import lru_cache
+from string import ascii_letters, digits
 from typing import Any
 
 import msgspec
@@ -12,10 +13,10 @@ from reprefix.prefix import common_length
 _CONTEXT, _EXCERPT = 40, 120  # characters ahead of the difference, and in all
 _SPACE = re.compile(r"\s")
 _WORD_REACH = 80
+_IN_KEYS, _LONGEST_KEY = ascii_letters + digits + "_.+/=-", 200
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(msgspec.Struct, frozen=True):
     """`old` and `new` are the two values at the path. Their excerpts start at the same character."""
 
     path: str
@@ -35,7 +36,11 @@ class Difference:
         text = as_text(value)
         offset = common_length(text, as_text(other)) if self.offset is None else self.offset
         start = max(0, offset - _CONTEXT)
-        return "…" * (start > 0) + text[start : start + _EXCERPT] + "…" * (len(text) > start + _EXCERPT)
+        end = start + _EXCERPT
+        # Start at a word's start: a key that is cut at the front can no longer be told and masked.
+        ahead = text[max(0, start - _LONGEST_KEY) : start]
+        start -= len(ahead) - len(ahead.rstrip(_IN_KEYS))
+        return "…" * (start > 0) + text[start:end] + "…" * (len(text) > end)
 
 
 def first_difference(old: Any, new: Any, location: Location = ()) -> Difference | None:
@@ -64,14 +69,22 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+@lru_cache(maxsize=4)  # one diagnosis asks several times
 def changed_spans(old: str, new: str) -> tuple[str, str]:
     """What is left of each text without their common start and end, widened to whole words."""
     head = common_length(old, new)
-    tail = common_length(old[head:][::-1], new[head:][::-1])
+    tail = _common_end(old[head:], new[head:])
     ahead, behind = new[max(0, head - _WORD_REACH) : head], new[len(new) - tail :][:_WORD_REACH]
     head -= len(_SPACE.split(ahead)[-1])
     tail -= len(_SPACE.split(behind, maxsplit=1)[0])
     return old[head : len(old) - tail], new[head : len(new) - tail]
+
+
+def _common_end(old: str, new: str) -> int:
+    """Texts mostly agree again soon after they part, so try that before reversing them whole."""
+    soon = min(len(old), len(new)) - _EXCERPT
+    known = soon if soon > 0 and old.endswith(new[-soon:]) else 0
+    return known + common_length(old[-known - 1 :: -1], new[-known - 1 :: -1])
 
 
 def sentences(text: str) -> list[str]:

@@ -12,10 +12,10 @@ from reprefix.diagnosis.content import Circumstances, content_text, describe
 from reprefix.diagnosis.difference import Difference, first_difference, shared_share
 from reprefix.diagnosis.entries import LEAST_TOKENS, is_material
 from reprefix.diagnosis.history import Known, Likeness, Visit
-from reprefix.diagnosis.observation import Observation
+from reprefix.diagnosis.observation import SKETCHED_BYTES, Observation
 from reprefix.prefix import common_length
 from reprefix.providers import Chain
-from reprefix.providers.outline import SECTIONS, setting
+from reprefix.providers.outline import SECTIONS, Links, setting
 
 _LEAST_UNRELATED = 256  # tokens that two conversations must share for their difference to be a fault
 _LEAST_RETRIEVED = 1024  # the same in messages, where questions and passages overlap by chance
@@ -89,7 +89,7 @@ class Divergences:
         if not _is_fault(round(start + like.later_bytes * scale), chain, known, read, like):
             return None
         was, now = self._load(like.earlier.index).segments, self._load(visit.index).segments
-        shared = _shared_bytes(was, now, segments.sizes, at)
+        shared = _shared_bytes(was, now, old.outline.segments, segments, at)
         reusable = min(start + round(sum(shared) * scale), like.earlier.tokens)
         if not _is_fault(reusable, chain, known, read, like) or _is_other_template(shared, new, like):
             return None
@@ -149,26 +149,31 @@ def _is_fault(reusable: int, chain: Chain, known: Known, read: int, like: Likene
 
 
 def _shared_bytes(
-    was: Sequence[Segment], now: Sequence[Segment], sizes: Sequence[int], at: int
+    was: Sequence[Segment], now: Sequence[Segment], old: Links, new: Links, at: int
 ) -> list[float]:
     """For each segment from `at` on, how much of it the earlier request holds too."""
-    same = {segment.text or segment.identity for segment in was[at:]}
+    held = set(old.ids[at:])
+    shared = [float(size if id in held else 0) for id, size in zip(new.ids[at:], new.sizes[at:], strict=True)]
+    others = [index for index in range(at, len(now)) if not shared[index - at]]
+    texts = {was[index].text for index in range(at, len(was)) if old.sizes[index] >= SKETCHED_BYTES} - {None}
     by_place = {segment.location: segment for segment in was[at:]} | {now[at].location: was[at]}
-    shared: list[float] = []
     pairs = 0
-    for segment, size in zip(now[at:], sizes[at:], strict=True):
-        old, share = by_place.get(segment.location), 0.0
-        if (segment.text or segment.identity) in same or (old and old.value == segment.value):
-            share = 1.0
-        elif old and _worth_comparing(segment, first=not shared) and (pairs := pairs + 1) <= _COMPARED_PAIRS:
-            share = shared_share(content_text(old), content_text(segment))
-        shared.append(share * size)
+    for index in others:
+        segment, size = now[index], new.sizes[index]
+        twin = by_place.get(segment.location)
+        if (twin and twin.value == segment.value) or (size >= SKETCHED_BYTES and segment.text in texts):
+            shared[index - at] = size
+        elif (
+            twin and _worth_comparing(segment, size, index == at) and (pairs := pairs + 1) <= _COMPARED_PAIRS
+        ):
+            shared[index - at] = size * shared_share(content_text(twin), content_text(segment))
     return shared
 
 
-def _worth_comparing(segment: Segment, first: bool) -> bool:
-    """A reply past the first difference is new, unless it is the very same."""
-    return segment.kind != "image" and (first or segment.role != "assistant")
+def _worth_comparing(segment: Segment, size: int, first: bool) -> bool:
+    """Past the first difference, a reply or a short turn is new unless it is the very same."""
+    turn = segment.section == "messages" and (segment.role == "assistant" or size < SKETCHED_BYTES)
+    return segment.kind != "image" and (first or not turn)
 
 
 def _is_other_template(shared: list[float], new: Observation, like: Likeness) -> bool:

@@ -4,10 +4,12 @@ from functools import partial
 
 from reprefix.diagnosis.causes import Miss, format_duration
 from reprefix.diagnosis.history import Known, Visit
-from reprefix.providers import Cache, Chain
+from reprefix.providers import Cache, Chain, Rules
 from reprefix.providers.cache import Entry, breakpoints
 
 LEAST_TOKENS = 100  # a smaller loss is within the error of the estimates
+_LEAST_SHORT = 256  # shorter instructions were never meant to be cached
+_PINGED_LIFETIMES = 10  # past about this many, pings cost more than a new write
 _LEAST_UNMARKED = 512  # a tail that is left unmarked behind a hit is a fault from this length on
 
 
@@ -34,8 +36,7 @@ def unread_prefix(cache: Cache, chain: Chain, visit: Visit, known: Known, read: 
     if entry and is_material(lost := min(entry.tokens, known.tokens) - read, chain):
         if entry.expires_at < visit.time:
             pause_s = visit.time - entry.expires_at + entry.ttl_s
-            detail = expiry_detail(pause_s, entry.ttl_s)
-            return miss(cause="expired", lost_tokens=lost, detail=detail, pause_s=pause_s)
+            return expiry(lost, known.earlier.index, pause_s, entry.ttl_s, rules)
         if visit.time < entry.write.readable_at:
             detail = "The reply to the request that was writing it had not begun."
             return miss(cause="concurrent_write", lost_tokens=lost, detail=detail)
@@ -78,8 +79,24 @@ def refused_hit(
     return miss(cause="unexplained")
 
 
-def expiry_detail(pause_s: float, ttl_s: float) -> str:
-    return f"It was last used {format_duration(pause_s)} before, and lasts {format_duration(ttl_s)}."
+def expiry(lost: int, earlier: int, pause_s: float, ttl_s: float, rules: Rules) -> Miss:
+    detail = f"It was last used {format_duration(pause_s)} before, and lasts {format_duration(ttl_s)}."
+    remedy = _longer_life(pause_s, rules)
+    return Miss(
+        cause="expired", lost_tokens=lost, earlier=earlier, detail=detail, pause_s=pause_s, remedy=remedy
+    )
+
+
+def _longer_life(pause_s: float, rules: Rules) -> str:
+    longest = rules.longest
+    if pause_s <= longest.seconds:
+        field = "prompt_cache_retention" if rules.matching == "prefix" else "the marker's ttl"
+        return f'Set {field} to "{longest.name}", or let `reprefix proxy` choose lifetimes.'
+    if rules.explicit_caches:
+        return "Keep the stable part in an explicit cache (cachedContents), which lasts as long as you ask."
+    if rules.marker_formats and pause_s <= _PINGED_LIFETIMES * longest.seconds:
+        return "Renew the entry through the pause, as `reprefix proxy --keep-warm USD_PER_DAY` does."
+    return ""
 
 
 def _meant_to_be_cached(chain: Chain, known: Known) -> bool:
@@ -87,7 +104,9 @@ def _meant_to_be_cached(chain: Chain, known: Known) -> bool:
     minimum, messages = chain.rules.minimum_tokens, chain.outline.segments.starts[2]
     if chain.markers and chain.total < minimum:
         return True
-    return known.tokens >= max(minimum / 4, 0.9 * chain.tokens[messages - 1] if messages else 0)
+    return known.tokens >= max(
+        min(minimum / 4, _LEAST_SHORT), 0.9 * chain.tokens[messages - 1] if messages else 0
+    )
 
 
 def _nearest_entry(cache: Cache, chain: Chain, known: Known) -> tuple[int, Entry | None]:

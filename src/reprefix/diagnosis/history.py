@@ -5,7 +5,6 @@ Invariant: each index maps a key to the latest request that had it, and is bound
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
 from itertools import islice
 
 from msgspec import Struct
@@ -30,8 +29,7 @@ class Visit(Struct, eq=False, gc=False):
     broke_at: int | None = None  # the segment where its content left an earlier request's
 
 
-@dataclass(frozen=True, slots=True)
-class Known:
+class Known(Struct, frozen=True, gc=False):
     """The longest prefix that the same cache has been sent before."""
 
     position: int  # in `Chain.finest`, or -1
@@ -40,8 +38,7 @@ class Known:
     extends: bool  # that request ended there
 
 
-@dataclass(frozen=True, slots=True)
-class Likeness:
+class Likeness(Struct, frozen=True, gc=False):
     earlier: Visit
     common: int  # how many leading segments are the same
     later_bytes: int  # of segments past those that are the same, or may be alike

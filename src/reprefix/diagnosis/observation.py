@@ -12,9 +12,9 @@ from reprefix.chat.usage import Usage
 from reprefix.providers.outline import Outline
 
 SKETCHED_BYTES = 400  # a shorter segment is compared by its id alone
-_SAMPLES, _END_BYTES, _PHRASE_BYTES = 6, 160, 16
+_SAMPLES, _END_BYTES, _PHRASE_BYTES = 6, 160, 20
 _SPACING = b" \t\r\n\\nrt"  # with the letters of its JSON escapes
-_STOPS = bytes.maketrans(b"};?\x82", b"....")  # 0x82 ends the ideographic full stop
+_STOPS = bytes.maketrans(b"};?\n\x82", b".....")  # 0x82 ends the ideographic full stop
 
 
 class Observation(Struct, frozen=True, kw_only=True, gc=False):
@@ -46,8 +46,10 @@ def sketches(request: Request, outline: Outline) -> tuple[tuple[int, Sequence[in
 
 @lru_cache(maxsize=32)
 def _fingerprints(text: bytes) -> Sequence[int]:
-    """Its two ends, then the phrases of least checksum. Similar texts share some, whatever their spacing."""
-    squeezed = text.translate(_STOPS, _SPACING)
-    phrases = {crc32(phrase) for phrase in squeezed.split(b".") if len(phrase) >= _PHRASE_BYTES}
-    ends = crc32(squeezed[:_END_BYTES]), crc32(squeezed[-_END_BYTES:])
-    return array("I", (*ends, *sorted(phrases)[:_SAMPLES]))
+    """Its two ends without their spacing, then the phrases of least checksum. Similar texts share some."""
+    head, tail = (end.translate(None, _SPACING) for end in (text[:SKETCHED_BYTES], text[-SKETCHED_BYTES:]))
+    phrases = text.split(b".")
+    if len(phrases) < 2 * _SAMPLES:
+        phrases = text.translate(_STOPS).split(b".")
+    least = sorted({crc32(phrase) for phrase in phrases if len(phrase) >= _PHRASE_BYTES})[:_SAMPLES]
+    return array("I", (crc32(head[:_END_BYTES]), crc32(tail[-_END_BYTES:]), *least))

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ _NAMED_CACHE = re.compile(r"/(cachedContents(?:/[^/?]+)?)/?(?:\?|$)")
 _TIME_FIELDS = ("time", "timestamp", "ts", "created_at", "created")
 
 
+@lru_cache(maxsize=256)
 def host_of(url: str) -> str:
     """The host, and on Azure the deployment. Credentials in the URL are left behind."""
     found = _HOST.match(url)

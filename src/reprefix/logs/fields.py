@@ -1,7 +1,6 @@
 """Reads the values that producers spell in several ways."""
 
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from reprefix.chat.request import Document
@@ -31,6 +30,8 @@ def _from_text(text: str) -> float:
     try:
         when = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
     except ValueError:
+        from email.utils import parsedate_to_datetime  # slow to import, and rarely needed
+
         when = parsedate_to_datetime(text)
     return (when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp()
 

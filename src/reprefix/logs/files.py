@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -29,7 +29,7 @@ _DOCUMENT_START = re.compile(rb'\s*(\[\s*[{\]]|\{\s*\n|\{[^\n]*[,{\[]\s*\n[ \t]+
 _LENIENT = json.JSONDecoder()
 
 
-class Value(NamedTuple):
+class Value(msgspec.Struct, frozen=True, gc=False):
     line: int
     value: Any  # or the InvalidInputError that says why there is none
     span: tuple[int, int] | None = None  # offset and length, where the value is a whole line

@@ -1,17 +1,17 @@
 """Reads logs from files, folders and standard input, holding one record at a time."""
 
-import multiprocessing
 import os
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any, Generic, NamedTuple, Self, TypeVar
-from uuid import uuid4
+from typing import IO, Any, Generic, Self, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from reprefix.chat.request import Request
@@ -30,7 +30,7 @@ Progress = Callable[[int], object]
 _PARALLEL_FROM_BYTES = 32 << 20  # below this, starting workers costs more than they save
 
 
-class _Kept(NamedTuple, Generic[Item]):
+class _Kept(Struct, Generic[Item], frozen=True, gc=False):
     item: Item
     order: float  # its start, or that of the entry before it
     producer: str
@@ -90,21 +90,19 @@ class Logs:
         self, condense: Callable[[Entry], Item], progress: Progress
     ) -> Iterator[tuple[list[_Kept[Item]], Tally]]:
         read = partial(_read_file, self._spool.name, condense)
-        workers = min(len(self._sizes), os.cpu_count() or 1)
+        workers = min(len(self._sizes), _cores())
         shareable = self.total_bytes - max(self._sizes.values(), default=0)
-        forks = "forkserver" in multiprocessing.get_all_start_methods()
-        if (
-            workers < 2
-            or shareable < _PARALLEL_FROM_BYTES
-            or not forks
-            or not all(map(_is_file, self._sizes))
-        ):
+        if workers < 2 or shareable < _PARALLEL_FROM_BYTES or not all(map(_is_file, self._sizes)):
             yield from (read(file, self._responses.get(file), progress) for file in self._sizes)
             return
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import get_context
+
         # Workers forked from one server share its hash seed.
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("forkserver")) as pool:
-            results = pool.map(read, self._sizes, map(self._responses.get, self._sizes))
-            for size, result in zip(self._sizes.values(), results, strict=True):
+        with ProcessPoolExecutor(workers, get_context("forkserver")) as pool:
+            files = self._sizes
+            results = pool.map(read, files, map(self._responses.get, files), chunksize=1 + len(files) // 256)
+            for size, result in zip(files.values(), results, strict=True):
                 progress(size)
                 yield result
 
@@ -112,7 +110,7 @@ class Logs:
 def reread(origin: Origin) -> Request:
     """Parse an entry's request again, so that nobody has to hold every body."""
     try:
-        with Path(origin.store).open("rb") as store:
+        with FileIO(origin.store) as store:
             store.seek(origin.offset)
             [record] = decode_line(store.read(origin.length))
     except (OSError, ValueError):
@@ -124,6 +122,13 @@ def reread(origin: Origin) -> Request:
     if not isinstance(outcome, Entry) or outcome.request is None:
         raise InvalidInputError(f"{origin.file}:{origin.line} changed or vanished while it was being read")
     return outcome.request
+
+
+def _cores() -> int:
+    """Those that workers may use. Windows cannot fork them."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return 1 if sys.platform == "win32" else os.cpu_count() or 1
 
 
 def _is_file(path: str) -> bool:
@@ -141,16 +146,14 @@ def _read_file(
     reading, order = _Reading(file, Reader(file, response_file), spool), 0.0
     for entry in reading.entries(progress):
         order = order if entry.start is None else entry.start
-        receipt, cut = entry.receipt, entry.fidelity == "truncated"
-        detail = (
-            bool(receipt.usage),
-            bool(entry.request),
-            receipt.output_tokens,
-            bool(receipt.verdict),
-            -order,
-        )
+        detail, cut = _detail(entry, order) if entry.call_id else (), entry.fidelity == "truncated"
         found.append(_Kept(condense(entry), order, entry.producer, entry.call_id, detail, cut))
     return found, reading.tally
+
+
+def _detail(entry: Entry, order: float) -> tuple[float, ...]:
+    receipt = entry.receipt
+    return bool(receipt.usage), bool(entry.request), receipt.output_tokens, bool(receipt.verdict), -order
 
 
 class _Reading:
@@ -216,7 +219,8 @@ class _Reading:
         if request is None:
             return Origin(self._name, line)
         if self._spool is None:
-            self._spool = self._stack.enter_context((Path(self._spool_folder) / uuid4().hex).open("wb"))
+            path = Path(self._spool_folder, os.urandom(16).hex())
+            self._spool = self._stack.enter_context(path.open("wb"))
         offset = self._spool.tell()
         length = self._spool.write(encode((request.format, request.model, request.stream, request.body)))
         return Origin(self._name, line, self._spool.name, offset, length)

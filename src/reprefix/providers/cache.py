@@ -119,6 +119,10 @@ class Cache:
         names, tokens = chain.finest
         hit = bisect_left(names, True, key=lambda name: not self.is_live(name, now)) - 1
         read = min(tokens[hit], chain.total - 1) if hit >= 0 else 0
+        if read and (unsettled := chain.rules.unsettled_tokens):
+            before = self._entries.get(names[hit])
+            if before and 0 <= chain.total - before.tokens < unsettled:
+                read = max(0, min(read, before.tokens - unsettled))
         read -= read % chain.rules.block_tokens
         read = read if read >= chain.rules.minimum_tokens else 0
         return Usage(fresh=chain.total - read, read=read), hit

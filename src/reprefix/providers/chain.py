@@ -25,10 +25,14 @@ class Chain:
         self.total = prompt_tokens or outline.tokens or estimate_tokens(sum(outline.segments.sizes), rules)
         self.scope = scope
         self.root = hash((scope, outline.key))
-        self.names, self.tokens = self._name(outline.segments), self._measure(outline.segments)
+        self.tokens = self._measure(outline.segments)
         # The names and lengths of all the prefixes that this cache tells apart, even inside a segment.
         blocks = outline.blocks
-        self.finest = (self._name(blocks), self._measure(blocks)) if blocks else (self.names, self.tokens)
+        self.finest = (
+            self._name(blocks or outline.segments),
+            self._measure(blocks) if blocks else self.tokens,
+        )
+        self._names = None if blocks else self.finest[0]
 
     @classmethod
     def of(
@@ -42,6 +46,12 @@ class Chain:
         identify = portable_id if portable else hash
         root = identify(ascii((request.model, scope)).encode())
         return cls(outline(request, rules, identify), rules, root, prompt_tokens)
+
+    @property
+    def names(self) -> list[int]:
+        if self._names is None:
+            self._names = self._name(self.outline.segments)
+        return self._names
 
     def __len__(self) -> int:
         return len(self.outline.segments.ids)

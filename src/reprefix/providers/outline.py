@@ -5,12 +5,10 @@ one come from `portable_id`.
 """
 
 from array import array
-from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -22,11 +20,11 @@ UNSEEN = 0  # the id of a segment that the provider leaves out of the prefix
 SECTIONS = ("tools", "system", "messages")
 
 _BLOCK_BYTES = 512  # about 128 tokens
+_REMEMBERED_BYTES = 32 << 10
 _IMAGE_BYTES = 4000  # a provider counts an image by its pixels; this is a common size
 _RUNS = {"tool_call": 1, "tool_result": 2}
 _KEY_SETTINGS = ("prompt_cache_key", "cache_salt")
 _STORED_STATE = ("cachedContent", "previous_response_id", "conversation")
-_IDENTITY, _KIND, _ROLE, _MARKABLE = map(attrgetter, ("identity", "kind", "role", "markable"))
 
 
 Identify = Callable[[bytes], int]
@@ -65,9 +63,9 @@ def portable_id(data: bytes) -> int:
 
 def outline(request: Request, rules: Rules, identify: Identify = hash) -> Outline:
     segments, settings = request.segments, request.settings
-    kinds, identities = list(map(_KIND, segments)), list(map(_IDENTITY, segments))
+    kinds, identities = [each.kind for each in segments], [each.identity for each in segments]
     ids, sizes = array("q", map(identify, identities)), array("I", map(len, identities))
-    starts = (0, _start_of(segments, 1), _start_of(segments, 2))
+    starts = _shared(_starts(segments))
     for index, size in _media_sizes(segments, kinds):
         sizes[index] = size
         identities[index] = str(ids[index]).encode().ljust(size)
@@ -79,14 +77,15 @@ def outline(request: Request, rules: Rules, identify: Identify = hash) -> Outlin
         for index in implied.pop("web_tool_indexes", ()):
             ids[index] = UNSEEN
         settings = {**settings, **implied} if implied else settings
+    links = Links(ids, sizes, starts)
     explicit = _lookup(settings, "prompt_cache_options.mode") == "explicit"
     return Outline(
-        segments=Links(ids, sizes, starts),
-        blocks=_blocks(identities, starts, identify) if rules.matching == "prefix" else None,
-        markable=bytes(map(_MARKABLE, segments)),
-        replies=bytes(map("assistant".__eq__, map(_ROLE, segments))),
-        runs=bytes(map(_RUNS.get, kinds, repeat(0))) if request.format != "converse" else bytes(len(kinds)),
-        markers=_markers(request, rules),
+        segments=links,
+        blocks=_blocks(identities, links, identify) if rules.matching == "prefix" else None,
+        markable=_shared(bytes([each.markable for each in segments])),
+        replies=_shared(bytes([each.role == "assistant" for each in segments])),
+        runs=_shared(bytes(len(kinds) if request.format == "converse" else map(_RUNS.get, kinds, repeat(0)))),
+        markers=_shared(_markers(request, rules)),
         message_ends=_message_ends(segments, starts[2])
         if rules.matching == "message-ends" and not explicit
         else (),
@@ -100,25 +99,47 @@ def outline(request: Request, rules: Rules, identify: Identify = hash) -> Outlin
 def setting(request: Request, name: str) -> Any:
     """The value of a setting that the rules name, or None."""
     segments = request.segments
-    implied = _implied_settings(segments, list(map(_KIND, segments)), _start_of(segments, 1))
+    implied = _implied_settings(segments, [each.kind for each in segments], _starts(segments)[1])
     return _lookup({**request.settings, **implied}, name)
 
 
-def _start_of(segments: Sequence[Segment], section: int) -> int:
-    return bisect_left(segments, section, key=lambda segment: SECTIONS.index(segment.section))
+@lru_cache(maxsize=1024)
+def _shared(value: Hashable) -> Any:
+    """One copy of a value that many outlines have, since an audit keeps an outline for every request."""
+    return value
 
 
-def _blocks(identities: list[bytes], starts: tuple[int, ...], identify: Identify) -> Links:
-    blocks: list[bytes] = []
-    block_starts = []
-    for start, end in zip(starts, (*starts[1:], None), strict=True):
-        block_starts.append(len(blocks))
-        for identity in identities[start:end]:
-            if len(identity) <= _BLOCK_BYTES:
-                blocks.append(identity)
+def _starts(segments: Sequence[Segment]) -> tuple[int, ...]:
+    tools = head = 0
+    for segment in segments:
+        if segment.section == "messages":
+            break
+        head += 1
+        tools += segment.section == "tools"
+    return 0, tools, head
+
+
+def _blocks(identities: list[bytes], segments: Links, identify: Identify) -> Links:
+    ids, sizes, starts = array("q"), array("I"), []
+    for start, end in zip(segments.starts, (*segments.starts[1:], len(identities)), strict=True):
+        starts.append(len(ids))
+        for at in range(start, end):
+            if (size := len(identities[at])) <= _BLOCK_BYTES:
+                ids.append(segments.ids[at])
+                sizes.append(size)
             else:
-                blocks += [identity[at : at + _BLOCK_BYTES] for at in range(0, len(identity), _BLOCK_BYTES)]
-    return Links(array("q", map(identify, blocks)), array("I", map(len, blocks)), tuple(block_starts))
+                cut = (_cut_again if size <= _REMEMBERED_BYTES else _cut)(identities[at], identify)
+                ids += cut.ids
+                sizes += cut.sizes
+    return Links(ids, sizes, _shared(tuple(starts)))
+
+
+def _cut(identity: bytes, identify: Identify) -> Links:
+    blocks = [identity[at : at + _BLOCK_BYTES] for at in range(0, len(identity), _BLOCK_BYTES)]
+    return Links(array("q", map(identify, blocks)), array("I", map(len, blocks)))
+
+
+_cut_again = lru_cache(maxsize=256)(_cut)  # tools, instructions and earlier turns come back on every request
 
 
 def _media_sizes(segments: Sequence[Segment], kinds: list[str]) -> list[tuple[int, int]]:
@@ -152,9 +173,7 @@ def _implied_settings(segments: Sequence[Segment], kinds: list[str], tool_count:
     """Features that are on by their presence, and void part of Anthropic's prefix as a setting does."""
     implied: dict[str, Any] = {}
     tools = [segment.value for segment in segments[:tool_count]]
-    web = [
-        i for i, tool in enumerate(tools) if "type" in tool and str(_lookup(tool, "type")).startswith("web_")
-    ]
+    web = [i for i, tool in enumerate(tools) if "type" in tool and str(tool["type"]).startswith("web_")]
     if web:
         implied |= {"web_tools": [tools[index] for index in web], "web_tool_indexes": web}
     if "image" in kinds:

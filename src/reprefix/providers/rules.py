@@ -5,6 +5,7 @@ import re
 import tomllib
 from datetime import date
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Amount = Annotated[float, msgspec.Meta(ge=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Table = dict[str, Any]
+_SECONDS = attrgetter("seconds")
 
 
 class Lifetime(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,6 +51,7 @@ class Rules(msgspec.Struct, frozen=True, eq=False, kw_only=True, forbid_unknown_
     capacity_tokens: _Positive = math.inf
     key: Literal["ignored", "routes", "partitions"] = "ignored"
     overflow_per_minute: _Positive = math.inf
+    unsettled_tokens: _Count = 0
     explicit_caches: bool = False
     storage_usd_per_million_hour: _Amount = 0.0
     characters_per_token: _Positive = 4.0
@@ -62,7 +65,7 @@ class Rules(msgspec.Struct, frozen=True, eq=False, kw_only=True, forbid_unknown_
 
     @property
     def longest(self) -> Lifetime:
-        return max(self.lifetimes, key=lambda lifetime: lifetime.seconds)
+        return max(self.lifetimes, key=_SECONDS)
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -101,7 +104,12 @@ class Rulebook:
         layers = [
             fields
             for owner, fields in self._layers
-            if owner == provider or (owner is None and _matches(fields["models"], model))
+            if owner == provider
+            or (
+                owner is None
+                and _matches(fields["models"], model)
+                and _matches(fields.get("hosts", ""), host)
+            )
         ]
         return _merged(provider, layers)
 
