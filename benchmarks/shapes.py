@@ -41,7 +41,7 @@ class Shapes(Workloads):
         asked = ([_said("user", text(self._passage(tokens)))] for _ in range(requests))
         return paced([request() | {"messages": shots + each} for each in asked])
 
-    def unrelated(self, requests=60):
+    def unrelated(self, requests=60, tokens=(1500, 6000)):
         """Nothing shared, and each request's bulk in another place."""
 
         def body(bulk):
@@ -55,7 +55,7 @@ class Shapes(Workloads):
             return self._random.choice(layouts)
 
         roles = ("user", "assistant", "user")
-        return paced([body(self._passage(self._random.randint(1500, 6000))) for _ in range(requests)])
+        return paced([body(self._passage(self._random.randint(*tokens))) for _ in range(requests)])
 
     def ragpulse(self, data, requests=600):
         """A production RAG trace, a block for each part of the prompt."""

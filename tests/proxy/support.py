@@ -10,7 +10,8 @@ from aiohttp import web
 
 from benchmarks.mock.rig import proxy_to
 from benchmarks.mock.server import serving
-from benchmarks.traffic import Workloads, request, text
+from benchmarks.shapes import Shapes
+from benchmarks.traffic import Call, request, text
 
 WORDS = [
     "harbor",
@@ -40,12 +41,24 @@ def ask(question="Why?", seed=0, **fields):
     return request(text(question), system=prose(3000, seed), **fields)
 
 
+def conversation(pauses_s, turn_tokens=100, seed=0):
+    calls, body, time = [], ask(seed=seed), 0.0
+    for turn, pause_s in enumerate([0, *pauses_s]):
+        calls.append(Call(time := time + pause_s, body))
+        said = [
+            {"role": role, "content": [text(prose(turn_tokens, f"{seed} {turn}"))]}
+            for role in ("assistant", "user")
+        ]
+        body = body | {"messages": body["messages"] + said}
+    return calls
+
+
 def workloads(seed=0):
     schema = {"type": "object", "properties": {"reason": {"type": "string"}, "answer": {"type": "string"}}}
     tools = [
         {"function": {"name": word, "description": prose(120, word), "parameters": schema}} for word in WORDS
     ]
-    return Workloads([{"tools": tools, "messages": _chat(n)} for n in range(30)], prose(20_000), seed)
+    return Shapes([{"tools": tools, "messages": _chat(n)} for n in range(30)], prose(20_000), seed)
 
 
 def _chat(seed):
@@ -107,6 +120,10 @@ async def scripted(answer=succeed, **options):
     client = aiohttp.ClientSession(auto_decompress=False, connector=aiohttp.TCPConnector(limit=0))
     async with client, serving(app) as upstream, proxy_to(upstream, **options) as (proxy, url):
         yield Scripted(proxy, client, url, seen)
+
+
+def metric(proxy, name, **labels):
+    return proxy.accounts.registry.get_sample_value(f"reprefix_proxy_{name}", labels) or 0
 
 
 def only_cache_fields_added(original, sent):

@@ -9,7 +9,7 @@ from aiohttp import web
 from benchmarks.mock.anthropic import error
 from benchmarks.mock.rig import proxy_to
 from reprefix.placement.placer import Placer
-from tests.proxy.support import ask, scripted, succeed
+from tests.proxy.support import ask, metric, scripted, succeed
 
 
 def refusing_markers(message, status=400):
@@ -157,3 +157,30 @@ async def test_followers_wait_for_their_leader_and_no_longer(end):
         leader.cancel() if end == "leaves" else go.set()
         assert [status for status, _ in await followers] == [200] * 5
         leader.cancel()
+
+
+async def test_a_retry_after_a_failure_is_no_sign_of_reuse():
+    async def answer(request):
+        return web.Response(status=429) if len(rig.seen) % 2 else await succeed(request)
+
+    async with scripted(answer) as rig:
+        for seed in range(20):
+            assert [(await rig.send(ask(seed=seed)))[0] for _ in range(2)] == [429, 200]
+    assert b"cache_control" in rig.seen[1].raw and b"cache_control" not in rig.seen[-1].raw
+
+
+async def test_a_follower_waits_no_longer_than_the_limit():
+    leading = asyncio.Event()
+
+    async def answer(request):
+        if leading.is_set():
+            return await succeed(request)
+        leading.set()
+        return await asyncio.Event().wait()
+
+    async with scripted(answer, hold_back_s=0.05) as rig:
+        leader = asyncio.create_task(rig.send(ask("Lead?")))
+        await leading.wait()
+        assert (await rig.send(ask()))[0] == 200
+        leader.cancel()
+    assert metric(rig.proxy, "hold_back_seconds_count") == 1

@@ -163,3 +163,9 @@ async def test_googles_sdk_passes_through_and_is_counted():
     async with scripted(answer) as rig:
         assert await asyncio.to_thread(generate, rig.url) == "ok"
     assert "80.0% of 5,000" in rig.proxy.accounts.summary()
+
+
+async def test_a_signed_body_is_not_patched():
+    async with scripted() as rig:
+        await rig.send(ask(), **{"x-amz-date": "20270104T000000Z"})
+    assert rig.seen[0].body == ask()

@@ -15,7 +15,7 @@ from benchmarks.mock.ledger import RefusedError
 from benchmarks.mock.rig import path_of
 from benchmarks.mock.server import Clock
 from benchmarks.traffic import CLAUDE, GPT, text
-from tests.proxy.support import only_cache_fields_added, prose, scripted
+from tests.proxy.support import metric, only_cache_fields_added, prose, scripted
 
 TEXTS = st.sampled_from(["", " ", "é😀\n", "Yes.", *(prose(1200, seed) for seed in range(3))])
 OFTEN_NOTHING = [{}] * 6
@@ -122,9 +122,7 @@ def test_conversations_that_grow_branch_and_pause(shape, data):
                 clock.now += pause_s
                 await rig.send(body, path_of(body))
                 assert_only_cached(body, rig.seen[-1])
-        assert not rig.proxy.accounts.registry.get_sample_value(
-            "reprefix_proxy_changes_total", {"change": "fault"}
-        )
+        assert not metric(rig.proxy, "changes_total", change="fault")
 
     asyncio.run(play())
 
@@ -165,6 +163,4 @@ async def test_every_recorded_exchange(shared):
             assert_only_cached(body, rig.seen[before])
             patched += rig.seen[before].raw != raw
     assert patched > 50
-    assert not rig.proxy.accounts.registry.get_sample_value(
-        "reprefix_proxy_changes_total", {"change": "fault"}
-    )
+    assert not metric(rig.proxy, "changes_total", change="fault")

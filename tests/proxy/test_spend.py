@@ -1,14 +1,15 @@
 """Bills from the mock, which shares no code with the policy."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from benchmarks import traffic
 from benchmarks.mock.rig import direct, proxied
-from benchmarks.spend import APIS, forecast, marked, prompt_of
+from benchmarks.spend import APIS, forecast, marked, prompt_of, well_marked
 from benchmarks.traffic import Call, paced, request, text
-from tests.proxy.support import ask, prose, workloads
+from tests.proxy.support import conversation, prose, workloads
 
 MARKER = {"cache_control": {"type": "ephemeral"}}
 every_api = pytest.mark.parametrize("convert", APIS.values(), ids=APIS)
@@ -27,18 +28,6 @@ async def cost(calls, convert=lambda body: body, **options):
         spent = await rig.play(calls, convert)
     assert not rig.provider.refusals
     return spent
-
-
-def conversation(pauses_s, turn_tokens=100, seed=0):
-    calls, body, time = [], ask(seed=seed), 0.0
-    for turn, pause_s in enumerate([0, *pauses_s]):
-        calls.append(Call(time := time + pause_s, body))
-        said = [
-            {"role": role, "content": [text(prose(turn_tokens, f"{seed} {turn}"))]}
-            for role in ("assistant", "user")
-        ]
-        body = body | {"messages": body["messages"] + said}
-    return calls
 
 
 @every_api
@@ -91,11 +80,10 @@ def _mark_policy(body):
     return body | {"system": [text(body["system"]) | MARKER]}
 
 
-@pytest.mark.parametrize(
-    ("name", "convert"),
-    [("rag", _mark_policy), ("agent", lambda body: _mark_policy(body) | MARKER), ("fan_out", _mark_policy)],
-)
-async def test_markers_that_are_well_placed_cost_no_more(name, convert):
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("name", ["agent", "rag", "document"])
+async def test_markers_that_are_well_placed_cost_no_more(name, api):
+    convert = well_marked(name, api)
     calls = getattr(workloads(), name)()
     async with direct() as rig:
         assert await cost(calls, convert) <= 1.01 * await rig.play(calls, convert)
@@ -148,3 +136,50 @@ async def test_one_tenants_traffic_does_not_change_anothers_markers():
         for key, writes in (("noisy", False), ("quiet", True)):
             await rig.post(request(text(prose(3000))), key)
             assert bool(rig.provider.bills[-1].written["5m"]) == writes
+
+
+@every_api
+async def test_lost_bets_are_bounded_across_layouts_models_and_cache_keys(convert):
+    serial = count()
+
+    def vary(body):
+        body, rank = convert(body), next(serial)
+        own_key = {"prompt_cache_key": f"user-{rank}"} if body["model"].startswith("gpt") else {}
+        return body | {"model": f"{body['model']}-{rank % 3}"} | own_key
+
+    calls = workloads().unrelated(tokens=(3000, 3000))
+    assert await cost(calls, vary) <= 1.05 * plain(calls)
+
+
+async def test_lost_bets_leave_room_for_new_traffic():
+    made = workloads()
+    async with proxied() as rig:
+        await rig.play(made.one_off())
+        assert await rig.play(calls := made.agent()) <= 1.05 * floor(calls)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ("chats", {"count": 3, "turns": (10, 10), "after": 60}),
+        ("chats", {"count": 3, "turns": (10, 10), "before": 2000}),
+        ("documents", {"uses": [10] * 3, "pages": 30, "tail": 3}),
+        ("few_shot", {}),
+    ],
+)
+async def test_markers_go_where_requests_branch(shape, options):
+    calls = getattr(workloads(), shape)(**options)
+    assert await cost(calls) <= 1.15 * floor(calls)
+
+
+async def test_an_upstream_that_bills_writes_and_never_reads_is_left_alone():
+    calls = workloads().document()
+    async with proxied() as rig:
+        for call in calls:
+            rig.provider.entries.clear()
+            await rig.wait(5)
+            await rig.post(call.body)
+        assert rig.provider.cost <= 1.05 * plain(calls)
+        await rig.wait(600)
+        await rig.play(calls[:2])
+    assert rig.provider.bills[-1].read

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, pairwise
 from math import inf
 
-from reprefix.audit.report import Scenario, plus
+from reprefix.audit.report import Scenario
 from reprefix.chat.request import Request
 from reprefix.chat.usage import Usage
 from reprefix.dispatch.holdback import DEFAULT_WAIT_S
@@ -34,14 +34,27 @@ class _Call:
         return Chain(chain.outline, self.rules, chain.root, self.prompt_tokens)
 
 
+def _repaired_chain(request: Request, call: _Call) -> Chain:
+    """A split adds blocks and no tokens, so a message's framing counts in its first block alone."""
+    chain = Chain.of(request, call.rules, call.scope)
+    for at, (before, segment) in enumerate(pairwise(request.segments), 1):
+        if segment.kind == "text" and segment.location[:-1] == before.location[:-1]:
+            chain.outline.segments.sizes[at] = len((segment.text or "").encode())
+    return chain
+
+
 class _Bill:
     def __init__(self) -> None:
         self.usd: float | None = None
         self.tokens = 0.0
 
     def add(self, call: _Call, usage: Usage, sign: int = 1) -> None:
-        self.tokens += sign * Price.from_rules(call.rules).input_cost(usage)
-        self.usd = plus(self.usd, sign * call.price.input_cost(usage) if call.price else None)
+        self.add_at(call.rules, call.price, usage, sign)
+
+    def add_at(self, rules: Rules, price: Price | None, usage: Usage, sign: int = 1) -> None:
+        self.tokens += sign * Price.from_rules(rules).input_cost(usage)
+        if price:
+            self.usd = (self.usd or 0.0) + sign * price.input_cost(usage)
 
 
 class Forecast:
@@ -81,6 +94,11 @@ class Forecast:
         for run in self._runs.values():
             run.add(request, chain, call)
 
+    def add_ping(self, rules: Rules, usage: Usage | None, price: Price | None) -> None:
+        """A ping that our own proxy logged. It was paid for, but each scenario decides its own pings."""
+        if usage:
+            self._logged.add_at(rules, price, usage)
+
     def result(self) -> list[Scenario]:
         """Pings are counted up to the log's last call, and as if the budget allowed them all."""
         bills = {("as logged", ""): self._logged} | {key: run.finish() for key, run in self._runs.items()}
@@ -112,7 +130,7 @@ class _Run:
         self._advance(call.start)
         if self._repairer:
             request, repairs = self._repairer.repair(request, call.rules, call.scope)
-            chain = Chain.of(request, call.rules, call.scope) if repairs else chain
+            chain = _repaired_chain(request, call) if repairs else chain
         self._send(request, chain, call, call.start)
 
     def finish(self) -> _Bill:

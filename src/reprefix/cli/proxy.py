@@ -78,9 +78,12 @@ def command(
     """Forward the Anthropic, OpenAI and Gemini APIs, and make their caches hit."""
     from reprefix.proxy.app import build_app
     from reprefix.proxy.forwarding import Options
-    from reprefix.proxy.launch import launch
+    from reprefix.proxy.launch import launch, tune_process
     from reprefix.web.running import listen, run
 
-    upstream = ", ".join(urls) or "Anthropic, OpenAI and Gemini"
+    def ready(url: str) -> None:
+        tune_process()
+        click.echo(_SET_UP.format(url=url, upstream=", ".join(urls) or "Anthropic, OpenAI and Gemini"))
+
     app = build_app(launch(urls, Options(**options), log, click.echo, state), host)
-    run(app, listen(host, port), lambda url: click.echo(_SET_UP.format(url=url, upstream=upstream)))
+    run(app, listen(host, port), ready)

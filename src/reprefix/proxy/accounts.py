@@ -63,7 +63,7 @@ class Accounts:
 
     def summary(self) -> str:
         tokens, read = self._sum("input_tokens_total"), self._sum("input_tokens_total", "read")
-        lines = [f"{self._sum('requests_total'):,.0f} requests"]
+        lines = [_requests(self._sum("requests_total"))]
         if tokens:
             lines[0] += f"; {read / tokens:.1%} of {tokens:,.0f} input tokens were read from the cache"
         if uncached := self._sum("usd_total", "uncached"):
@@ -75,7 +75,7 @@ class Accounts:
             )
         for name, words in (("unreported", "Usage not reported"), ("unpriced", "No known price")):
             if count := self._sum(f"{name}_total"):
-                lines.append(f"{words}: {count:,.0f} requests, left out of the dollars")
+                lines.append(f"{words}: {_requests(count)}, left out of the dollars")
         return "\n".join(lines)
 
     def _spend(self, kind: str, usd: float, uncached_usd: float) -> None:
@@ -111,6 +111,10 @@ class Accounts:
         samples = (sample for metric in self.registry.collect() for sample in metric.samples)
         named = (sample for sample in samples if sample.name == f"{_PREFIX}_{name}")
         return sum(sample.value for sample in named if kind in (None, sample.labels.get("kind")))
+
+
+def _requests(count: float) -> str:
+    return f"{count:,.0f} request{'s' * (count != 1)}"
 
 
 def price_of(exchange: Exchange, receipt: Receipt) -> Price | None:

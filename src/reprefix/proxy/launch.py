@@ -1,6 +1,7 @@
 """Puts a proxy together from the command's options."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
@@ -17,6 +18,7 @@ from reprefix.proxy.fleet_state import share_placement
 from reprefix.proxy.forwarding import Options, Proxy
 from reprefix.proxy.upstream import Origin, Vendors, open_session, parse_base_url
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _OPEN_FILES = 10_240  # two for each stream; a common default is 1,024
 
 
@@ -31,7 +33,6 @@ async def launch(
     """With no `urls`, calls go to the vendors. `say` gets the summary at the end."""
     hosts = [parse_base_url(url).host or "" for url in urls]
     options = replace(options, upstream_host=hosts[0] if hosts else "", shares_state=bool(state_url))
-    _allow_open_files()
     priced_models()  # loads the prices now, not in the first request
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(open_session())
@@ -75,7 +76,11 @@ async def _running(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
             await task
 
 
-def _allow_open_files() -> None:
+def tune_process() -> None:
+    """For a process that does nothing but run the proxy, once it has started."""
+    # A request is thousands of objects without cycles, which would set off several collections.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if sys.platform != "win32":
         import resource
 

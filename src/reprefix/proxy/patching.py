@@ -78,11 +78,21 @@ class Patcher:
             placement = self.placer.place(request, draft.chain, call.tenant, now)
             changes = placement.changes | ({"repairs": draft.repairs} if draft.repairs else {})
             if changes:
-                formats.check_markers(formats.FORMATS[request.format].parse(placement.body))
+                _check_markers(request, placement)
                 call = replace(call, body=formats.encode(placement.body), request=request)
             exchange.expects_hit = placement.hit >= 0 and "markers" in changes
             return Patch(call, request, placement, changes, self.placer.cold_writes(placement, now))
         return None
+
+
+def _check_markers(request: Request, placement: Placement) -> None:
+    """Validate the patched document. Only its marked messages are read again: the rest cannot matter."""
+    body, field = placement.body, "input" if request.format == "responses" else "messages"
+    if isinstance(request.body.get(field), list):
+        positions = {*placement.markers, *(marker.segment for marker in request.markers)}
+        marked = {index for at in positions if (index := request.segments[at].message) is not None}
+        body = body | {field: [body[field][index] for index in sorted(marked)]}
+    formats.check_markers(formats.FORMATS[request.format].parse(body))
 
 
 @contextmanager
