@@ -43,8 +43,11 @@ class Fleet:
         return read / total
 
     async def kill_under_load(self, clients=8, each=4):
-        """How the streams ended: "whole", "cut" after their first byte, or "lost" before it."""
-        ends = Counter()
+        """How the streams ended: "whole", "cut" after their first byte, or "lost" before it.
+
+        "moved" counts those that the dead replica was sent and another answered.
+        """
+        ends, sent = Counter(whole=0, cut=0, lost=0), sum(await self.requests())
 
         async def client(number):
             for turn in range(each):
@@ -54,7 +57,7 @@ class Fleet:
                     os.kill(self._pids[0], signal.SIGKILL)
 
         await asyncio.gather(*map(client, range(clients)))
-        return ends
+        return {**ends, "moved": int(sum(await self.requests()) - sent) - ends.total()}
 
     async def _stream(self, topic, question):
         text = b""

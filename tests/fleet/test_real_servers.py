@@ -11,4 +11,5 @@ async def test_two_of_our_servers_hit_and_survive_a_kill():
     assert found["warm"] > 0.85
     assert max(found["cold"], found["another tenant"]) < 0.05
     assert found["killed under load"]["lost"] == 0
+    assert found["killed under load"]["moved"] > 0
     assert found["killed under load"]["whole"] >= 24

@@ -6,10 +6,13 @@ from contextlib import aclosing
 import pytest
 
 from benchmarks import gateways
+from benchmarks.mock.rig import Rig, direct, proxied, proxy_to
 from benchmarks.mock.server import Provider, serving
-from reprefix.dispatch.shared import SharedBudget, connect
+from reprefix.dispatch.shared import Feed, SharedBudget, connect
 from reprefix.errors import InvalidInputError
+from reprefix.proxy.fleet_state import share_placement
 from tests.fleet.rig import chat, free_port, redis_server, until
+from tests.proxy.support import conversation
 
 NOW = 1_800_000_000.0
 
@@ -67,6 +70,34 @@ async def test_a_process_places_markers_from_what_another_saw(yard, state):
     *_, learned, other = provider.bills
     assert other.read == learned.read > 0
     assert other.cost == learned.cost
+
+
+async def test_a_conversation_over_two_proxies_is_kept_warm_once(yard, state):
+    calls = conversation([20] * 4)
+    async with proxied(keep_warm_usd_per_day=1) as alone:
+        await alone.play(calls)
+        await alone.wait(280)
+    rig = await yard.enter_async_context(direct())
+    clock, rigs, feeds = rig.provider.clock, [], []
+    for _ in range(2):
+        options = {"clock": clock, "keep_warm_usd_per_day": 1, "shares_state": True}
+        proxy, url = await yard.enter_async_context(proxy_to(rig.url, **options))
+        rigs.append(Rig(rig.provider, rig.session, url, proxy))
+        feed = Feed(await yard.enter_async_context(aclosing(connect(state))))
+        share_placement(proxy.placer, feed, proxy.keep_warm.schedule)
+        feeds.append(asyncio.create_task(feed.run()))
+    for number in range(len(calls)):
+        clock.now += 20
+        await rigs[number % 2].post(calls[number].body)
+        await events(state, number + 1)
+    clock.now += 280
+    for each in rigs:
+        await each.proxy.keep_warm.ping_due()
+    for feed in feeds:
+        feed.cancel()
+    await asyncio.wait(feeds)
+    assert len(rig.provider.bills) == len(alone.provider.bills) == len(calls) + 1
+    assert rig.provider.cost == pytest.approx(alone.provider.cost)
 
 
 async def test_proxies_carry_on_without_redis_and_share_again_when_it_returns(yard, caplog):

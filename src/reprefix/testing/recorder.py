@@ -45,7 +45,9 @@ class Recording:
 
     def _answer(self, target: str, raw: bytes) -> tuple[int, str, bytes]:
         format = detect(target)
-        if format is None or format.name not in APIS or "/cachedContents" in target:
+        if target.partition("?")[0].endswith("/cachedContents"):
+            return _without_caches(creates=bool(raw))
+        if format is None or format.name not in APIS or not raw:
             refusal = APIS["chat"].error(404, "the recorder answers only calls that generate a reply")
             return 404, "application/json", encode(refusal)
         api = APIS[format.name]
@@ -60,6 +62,12 @@ class Recording:
         )
         events = _events(next(self._replies, f"This is reply {len(self._requests)}."))
         return 200, reply.content_type, b"".join(map(reply.add, events)) + reply.close()
+
+
+def _without_caches(creates: bool) -> tuple[int, str, bytes]:
+    """`GeminiCaches` then sends the whole prompt, which is what the assertions need to see."""
+    refusal = APIS["gemini"].error(400, "the recorder keeps no explicit caches: to it, all are too small")
+    return (400, "application/json", encode(refusal)) if creates else (200, "application/json", b"{}")
 
 
 def _events(reply: Scripted) -> list[ReplyEvent]:
@@ -84,6 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+    do_GET = do_POST
 
     def log_message(self, format: str, *args: Any) -> None:
         """Say nothing: a URL can hold a key."""
