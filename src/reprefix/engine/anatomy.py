@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from reprefix.engine.lowrank import Adapted, Updates
+
+LINEAR = (nn.Linear, Conv1D, Adapted)
 _FUSIBLE = (
     "LlamaDecoderLayer",
     "MistralDecoderLayer",
@@ -19,12 +23,18 @@ _FUSIBLE = (
 class Affine:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
+    updates: Updates | None = None
 
     @classmethod
-    def of(cls, *linears: nn.Linear) -> "Affine":
+    def of(cls, *linears: Any) -> "Affine":
         """One map whose outputs are those of `linears`, side by side."""
-        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        return cls(torch.cat([linear.weight for linear in linears]), bias)
+        updates = [linear.updates if isinstance(linear, Adapted) else None for linear in linears]
+        bases: list[Any] = [linear.base if isinstance(linear, Adapted) else linear for linear in linears]
+        weights = [base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases]
+        if len(bases) == 1:
+            return cls(weights[0], bases[0].bias, updates[0])
+        bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
+        return cls(torch.cat(weights), bias, Updates.join(updates, [len(weight) for weight in weights]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,15 +59,8 @@ def dissect(layer: Any) -> LayerParts | None:
     if type(layer).__name__ not in _FUSIBLE:
         return None
     attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-    projections = [
-        child for part in (attention, mlp) for name, child in part.named_children() if name.endswith("proj")
-    ]
     whole_heads_rotate = config.rope_parameters.get("partial_rotary_factor", 1) == 1
-    if (
-        config.hidden_act != "silu"
-        or not whole_heads_rotate
-        or any(type(p) is not nn.Linear for p in projections)
-    ):
+    if config.hidden_act != "silu" or not whole_heads_rotate:
         return None
     joined = config.model_type == "phi3"
     windowed_throughout = config.model_type in ("mistral", "phi3")

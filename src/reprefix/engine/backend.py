@@ -28,6 +28,7 @@ class Backend:
         self.shape = shape
         self.device = device
         self.dtype = dtype
+        self.step_tiles = 1 if device.type == "cpu" else 32  # other requests wait while these are encoded
         self._page_shape = (shape.layers, shape.kv_heads, 2, PAGE_TOKENS, shape.head_size)
         self.page_bytes = prod(self._page_shape) * dtype.itemsize
         self.kv = torch.empty(0)
@@ -61,8 +62,20 @@ class Backend:
             torch.from_numpy(indices).to(self.device)
             for indices in (batch.tokens, batch.positions, batch.sampled)
         )
-        logits: Tensor = self.network(self.embed(tokens), positions, sampled, self.step(batch))
+        features = [span.features for span in batch.spans if span.features is not None]
+        embeddings = self.embed(tokens.clamp(min=0) if features else tokens)
+        if features:
+            embeddings[tokens < 0] = torch.cat(features).to(embeddings)
+        self.network.routing.follow(batch.spans)
+        logits: Tensor = self.network(embeddings, positions, sampled, self.step(batch))
         return logits
+
+    def see(self, pixels: Tensor, adapter: str | None) -> Tensor:
+        """Run the vision encoder on some tiles."""
+        assert self.network.tower
+        self.network.routing.give_all_to(adapter)
+        features: Tensor = self.network.tower(pixels.to(self.device))
+        return features
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.network.embed(tokens)

@@ -17,6 +17,8 @@ from reprefix.sizes import parse_bytes
 
 try:
     from reprefix.engine.core import Core
+    from reprefix.engine.pictures import file_of
+    from reprefix.templates.template import Rendered
 except ModuleNotFoundError as error:
     raise MissingExtraError("engine") from error
 
@@ -58,17 +60,20 @@ class Engine:
         self,
         prompts: Sequence[PromptForm],
         *,
-        adapter: str | None = None,
+        adapter: str | Sequence[str | None] | None = None,
         progress: bool = True,
         **sampling: Any,
     ) -> list[Result]:
         """Run the prompts together, and return their results in order.
 
-        A prompt is raw text, a list of chat messages or a list of token ids. `sampling` takes the fields of
-        `Sampling`; `max_tokens` is 256 unless given.
+        A prompt is raw text, a list of chat messages or a list of token ids. `adapter` is one name for all,
+        or one for each. `sampling` takes the fields of `Sampling`; `max_tokens` is 256 unless given.
         """
         if isinstance(prompts, str) or any(isinstance(prompt, Mapping | int) for prompt in prompts):
             raise InvalidInputError("generate takes a list of prompts: put a single one in a list")
+        adapters = [adapter] * len(prompts) if adapter is None or isinstance(adapter, str) else adapter
+        if len(adapters) != len(prompts):
+            raise InvalidInputError(f"there are {len(adapters)} adapter names for {len(prompts)} prompts")
         if isinstance(stop := sampling.get("stop") or (), str):
             stop = [stop]
         settings = Sampling(**{"max_tokens": _DEFAULT_MAX_TOKENS, **sampling, "stop": tuple(stop)})
@@ -85,14 +90,14 @@ class Engine:
             elif isinstance(event, Failed):
                 failures.append(event.error)
 
-        jobs = [Job(tokens=self._encode(prompt), sampling=settings, adapter=adapter) for prompt in prompts]
+        jobs = [self._job(prompt, settings, name) for prompt, name in zip(prompts, adapters, strict=True)]
         tickets = [
             self._core.check_in(job, partial(listen, result))
             for job, result in zip(jobs, results, strict=True)
         ]
         try:
             # In sorted order, prompts with a common start run together, however small the cache is.
-            for ticket in sorted(tickets, key=lambda ticket: ticket.job.tokens):
+            for ticket in sorted(tickets, key=lambda ticket: (ticket.job.adapter or "", ticket.prompt.keys)):
                 self._core.add(ticket)
             with bar:
                 while self._core.busy and not failures:
@@ -108,12 +113,24 @@ class Engine:
     def stats(self) -> Stats:
         return self._core.stats()
 
-    def _encode(self, prompt: Any) -> tuple[int, ...]:
+    def _job(self, prompt: Any, sampling: Sampling, adapter: str | None) -> Job:
         if isinstance(prompt, str):
-            return tuple(self._core.template.encode(prompt))
-        if all(isinstance(item, int) for item in prompt):
-            return tuple(prompt)
-        return tuple(self._core.template.encode_messages(prompt))
+            rendered = Rendered(tuple(self._core.template.encode(prompt)))
+        elif all(isinstance(item, int) for item in prompt):
+            rendered = Rendered(tuple(prompt))
+        else:
+            rendered = self._core.template.render_messages([_with_files(message) for message in prompt])
+        return Job(tokens=rendered.tokens, images=rendered.images, sampling=sampling, adapter=adapter)
+
+
+def _with_files(part: Any) -> Any:
+    """A message, or a block of one, with each image as the bytes of a file."""
+    match part:
+        case {"content": [*blocks]}:
+            return {**part, "content": [_with_files(block) for block in blocks]}
+        case {"type": "image", "image": image}:
+            return {**part, "image": file_of(image)}
+    return part
 
 
 def _record(result: Result, event: Event) -> None:

@@ -24,6 +24,7 @@ class Span:
     table: Sequence[int]
     sampled: bool  # whether the logits after its last token are wanted
     adapter: str | None = None
+    features: Any = None  # a tensor with a row for each negative token, which stands for part of an image
 
     @property
     def end(self) -> int:
@@ -41,6 +42,11 @@ class Batch:
     slots: Indices  # where each row's KV goes: page * PAGE_TOKENS + offset
     tables: Indices  # [span, logical page], padded with page 0
     sampled: Indices  # the rows whose logits are wanted
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the base weights and the token ids are all that it needs."""
+        return all(span.adapter is None and span.features is None for span in self.spans)
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Batch":

@@ -115,7 +115,7 @@ class PagedCache:
         return bool(dropped)
 
     def touch_ahead(self, pages: int) -> bool:
-        """Touch one of the next `pages` never-used pages, so that no request waits for the system to map it."""
+        """Touch one of the next `pages` never-used pages, so that no request waits for it to be mapped."""
         page = max(self._touched, self.pool.touched)
         if page >= min(self.pool.touched + pages, self.pool.total):
             return False

@@ -20,7 +20,9 @@ from reprefix.engine.reply import Reply
 from reprefix.engine.sampler import Sampler, choose
 from reprefix.engine.scheduler import Plan, Request, Scheduler
 from reprefix.engine.text import Pieces
-from reprefix.errors import InvalidInputError, PromptTooLongError, ReprefixError
+from reprefix.engine.tiles import Prompt, Tiler
+from reprefix.engine.vision import Vision
+from reprefix.errors import InvalidInputError, PromptTooLongError, ReprefixError, UnsupportedError
 from reprefix.templates.template import Template
 
 logger = logging.getLogger(__name__)
@@ -31,21 +33,24 @@ _READY_BYTES = 256 << 20  # first touching memory costs a virtual machine a tent
 class Ticket:
     """A job that passed its checks, and its samples that are under way."""
 
-    job: Job
+    prompt: Prompt
     listener: Listener
     max_tokens: int
     constraint: Constraint | None
     started: bool = False
     requests: list[Request] = field(default_factory=list)
 
+    @property
+    def job(self) -> Job:
+        return self.prompt.job
+
 
 class Core:
     @torch.inference_mode()
     def __init__(self, options: EngineOptions, clock: Callable[[], float] = time.time) -> None:
         folders = Folders.of(options)
-        self.folder = folders.model
         self.backend = load_backend(folders, options)
-        self.template = Template(self.folder)
+        self.template = Template(folders.model)
         self.adapters = tuple(options.adapters)
         self.cache = PagedCache(len(self.backend.kv), self.backend)
         self.leases = Leases(self.cache, clock)
@@ -53,8 +58,12 @@ class Core:
         self.disk = options.cache_dir and DiskTier(
             options, folders, self.backend, self.cache, self.leases, clock
         )
-        self._pieces = Pieces(self.folder, self.template.end_tokens)
-        self._grammars = Grammars(self.folder, self.backend.shape.vocabulary, self.template.end_tokens)
+        self._pieces = Pieces(folders.model, self.template.end_tokens)
+        self._grammars = Grammars(folders.model, self.backend.shape.vocabulary, self.template.end_tokens)
+        tower = self.backend.network.tower
+        self._vision = tower and Vision(
+            Tiler(folders.model, tower.placeholder, tower.tile_tokens), self.backend
+        )
         self._replies: dict[Request, tuple[Ticket, Reply]] = {}
         self._reused = self._computed = self._generated = 0
 
@@ -62,9 +71,18 @@ class Core:
     def busy(self) -> bool:
         return bool(self._replies)
 
+    def expand(self, job: Job) -> Prompt:
+        """The job with its images spelled out. Any thread may call this."""
+        if not job.images:
+            return Prompt(job, job.tokens)
+        if not self._vision:
+            raise UnsupportedError("this model takes no images")
+        return self._vision.tiler.expand(job)
+
     def check_in(self, job: Job, listener: Listener) -> Ticket:
         """Refuse a job that cannot run. Any thread may call this."""
-        length, shape = len(job.tokens), self.backend.shape
+        prompt = self.expand(job)
+        length, shape = len(prompt.keys), self.backend.shape
         capacity = self.cache.pool.total * PAGE_TOKENS
         if not length:
             raise InvalidInputError("the prompt is empty")
@@ -80,7 +98,7 @@ class Core:
             raise InvalidInputError(f"there is no adapter named {job.adapter!r}")
         room, asked = min(shape.context_tokens, capacity) - length, job.sampling.max_tokens
         constraint = None if job.grammar is None else self._grammars.compile(job.grammar)
-        return Ticket(job, listener, room if asked is None else min(asked, room), constraint)
+        return Ticket(prompt, listener, room if asked is None else min(asked, room), constraint)
 
     def add(self, ticket: Ticket) -> None:
         self._add_sample(ticket, 0)
@@ -127,6 +145,7 @@ class Core:
             tokens_computed=self._computed,
             tokens_generated=self._generated,
             tokens_evicted=self.cache.tokens_evicted,
+            image_tiles_encoded=self._vision.tiles_encoded if self._vision else 0,
             preemptions=self.scheduler.preemptions,
             pages_total=self.cache.pool.total,
             pages_used=self.cache.pool.total - self.cache.pool.free,
@@ -136,6 +155,8 @@ class Core:
         )
 
     def _run(self, plan: Plan) -> None:
+        if self._vision and not (plan := self._with_images(plan, self._vision)):
+            return
         began, batch = time.perf_counter(), Batch.of([span for _, span in plan])
         logits = self.backend.logits(batch)
         self.scheduler.advance(plan)
@@ -144,9 +165,23 @@ class Core:
         if self.disk:
             self.disk.pace.observe(len(batch.tokens), time.perf_counter() - began)
 
+    def _with_images(self, plan: Plan, vision: Vision) -> Plan:
+        """The spans that can run now. An image that does not decode fails its own job alone."""
+        filled = []
+        for request, span in plan:
+            if request in self._replies:
+                ticket = self._replies[request][0]
+                try:
+                    filled.append((request, vision.fill(request, span, ticket.prompt.tiles)))
+                except Exception as error:
+                    if not isinstance(error, ReprefixError):
+                        logger.exception("an image could not be encoded")
+                    self.abort(ticket, error)
+        return [(request, span) for request, span in filled if span.tokens and request in self._replies]
+
     def _add_sample(self, ticket: Ticket, sample: int) -> None:
         job = ticket.job
-        request = Request(Namespace(job.tenant, job.salt, job.adapter), list(job.tokens))
+        request = Request(Namespace(job.tenant, job.salt, job.adapter), list(ticket.prompt.keys))
         sampler = Sampler(job.sampling, sample, job.tokens, ticket.constraint and ticket.constraint.copy())
         self._replies[request] = (
             ticket,
@@ -205,6 +240,8 @@ class Core:
         ticket, _ = self._replies.pop(request)
         ticket.requests.remove(request)
         self.scheduler.remove(request)
+        if self._vision:
+            self._vision.forget(request)
 
     def _abort_plan(self, plan: Plan, error: Exception) -> None:
         for request, _ in plan:

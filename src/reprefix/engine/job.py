@@ -17,7 +17,7 @@ class Lease:
     An unnamed lease is renewed by each hit. A named one is not, and fails the job if it does not fit.
     """
 
-    tokens: int
+    tokens: int  # in a job an image counts as its one placeholder, and in `Started` as all its tokens
     ttl_s: float  # may be infinite
     name: str | None = None
 
@@ -93,6 +93,7 @@ class Stats:
     tokens_computed: int
     tokens_generated: int
     tokens_evicted: int
+    image_tiles_encoded: int
     preemptions: int
     pages_total: int
     pages_used: int

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from reprefix.engine.adapters import attach
 from reprefix.engine.backend import Backend
 from reprefix.engine.batching import Batch, Span
 from reprefix.engine.cuda.support import can_fuse, has_bfloat16
@@ -34,12 +36,17 @@ def load_backend(folders: Folders, options: EngineOptions) -> Backend:
     config = read_config(folder)
     shape, device = Shape.of(config), _device(options.device)
     kind, dtype = _choose(shape, device, options.dtype, config.dtype)
-    backend = kind(Network(load_model(folder, dtype)), shape, device, dtype)
+    backend = kind(_network(folders, config, device, dtype), shape, device, dtype)
     _allocate(backend, backend.default_budget() if options.cache_memory is None else options.cache_memory)
     # The first batch compiles the kernels or reads them from disk.
     backend.clear_page(0)
     backend.logits(Batch.of([Span([0, 0], 0, [0], sampled=True)]))
     return backend
+
+
+def _network(folders: Folders, config: Any, device: torch.device, dtype: torch.dtype) -> Network:
+    model = load_model(folders.model, config, dtype)
+    return Network(model, attach(model, folders.adapters, device))
 
 
 def _device(name: str) -> torch.device:

@@ -9,11 +9,13 @@ import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from reprefix.engine.lowrank import Routing
 from reprefix.errors import ModelError
 
 _HOOK = "reprefix"
 # Passing the hook's own check is not enough: some models keep other state between tokens.
 FAMILIES = ("gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
+VISION_FAMILIES = ("idefics3",)
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 _UNSUPPORTED = {
     "quantization_config": "its weights are quantized",
@@ -57,12 +59,29 @@ class Shape:
         )
 
 
-class Network(nn.Module):
-    """The one forward path. A backend may swap faster modules into it."""
+class Tower(nn.Module):
+    """A vision encoder: from tiles of [colour, y, x] to `tile_tokens` embeddings for each."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.decoder: Any = model.base_model
+        self.encoder, self.connector = model.vision_model, model.connector
+        self.placeholder: int = model.image_token_id
+        self.tile_tokens: int = model.image_seq_len
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        dtype = self.encoder.get_input_embeddings().patch_embedding.weight.dtype
+        features: Tensor = self.connector(self.encoder(pixels.to(dtype)).last_hidden_state)
+        return features
+
+
+class Network(nn.Module):
+    """The one forward path. A backend may swap faster modules into it."""
+
+    def __init__(self, model: Any, routing: Routing) -> None:
+        super().__init__()
+        self.routing = routing
+        self.tower = Tower(model.base_model) if model.config.model_type in VISION_FAMILIES else None
+        self.decoder: Any = model.base_model.text_model if self.tower else model.base_model
         self.head: nn.Module = model.get_output_embeddings()
         self._logit_cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
 
@@ -85,11 +104,9 @@ def read_config(folder: Path) -> Any:
     """The model's configuration, or a ModelError that says why we cannot run it."""
     try:
         family = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
-        if family not in FAMILIES:
-            raise ModelError(
-                f"cannot run a model of type {family!r}: the tested types are {', '.join(FAMILIES)}"
-            )
+        _check_family(family, FAMILIES + VISION_FAMILIES)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        _check_family(config.get_text_config().model_type, FAMILIES)
     except (OSError, ValueError, KeyError) as error:
         raise ModelError(f"cannot read config.json in {folder}: {error}") from error
     if reason := _refusal(config) or _refusal(config.get_text_config()):
@@ -99,6 +116,11 @@ def read_config(folder: Path) -> Any:
             f"{folder} has no model.safetensors; other weight formats can run code, so we load none"
         )
     return config
+
+
+def _check_family(family: object, tested: tuple[str, ...]) -> None:
+    if family not in tested:
+        raise ModelError(f"cannot run a model of type {family!r}: the tested types are {', '.join(tested)}")
 
 
 def _refusal(config: Any) -> str | None:
@@ -113,13 +135,15 @@ def _refusal(config: Any) -> str | None:
     )
 
 
-def load_model(folder: Path, dtype: torch.dtype) -> Any:
+def load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     transformers.AttentionInterface.register(_HOOK, _attend)
+    sees = config.model_type in VISION_FAMILIES
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             folder,
             dtype=dtype,
-            attn_implementation=_HOOK,
+            attn_implementation={"text_config": _HOOK, "vision_config": "sdpa"} if sees else _HOOK,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,

@@ -61,7 +61,7 @@ class Scheduler:
             self.waiting.remove(request)
 
     def plan(self) -> Plan:
-        """The next step's spans, ordered so that those with common pages are neighbours."""
+        """The next step's spans, ordered so that those with one adapter or common pages are neighbours."""
         self._grow_tables()
         self._admit()
         plan, budget = [], self._step_tokens
@@ -69,7 +69,7 @@ class Scheduler:
             if count := min(request.uncomputed, budget):
                 plan.append((request, _span(request, count)))
                 budget -= count
-        return sorted(plan, key=lambda entry: tuple(entry[1].table))
+        return sorted(plan, key=lambda entry: (entry[1].adapter or "", tuple(entry[1].table)))
 
     def advance(self, plan: Plan) -> None:
         """Record that the plan was computed. Prompts become reusable now, and replies when they end."""

@@ -30,9 +30,8 @@ class Worker:
         self._thread = Thread(target=self._run, args=(options, loaded), name="engine", daemon=True)
         self._thread.start()
         self._core = core = loaded.result()
-        self.folder, self.template, self.adapters = core.folder, core.template, core.adapters
+        self.template, self.adapters = core.template, core.adapters
         self.context_tokens = core.backend.shape.context_tokens
-        self.takes_images = False
 
     @property
     def alive(self) -> bool:
@@ -58,7 +57,7 @@ class Worker:
         return partial(self._orders.put, partial(self._core.abort, ticket))
 
     def prompt_length(self, job: Job) -> int:
-        return len(job.tokens)
+        return len(self._core.expand(job).keys)
 
     def renew(self, tenant: str, name: str, ttl_s: float) -> None:
         self._orders.put(partial(self._core.leases.renew, tenant, name, ttl_s))

@@ -6,9 +6,8 @@ from math import gcd
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from reprefix.engine.anatomy import Affine, dissect
+from reprefix.engine.anatomy import LINEAR, Affine, dissect
 from reprefix.engine.backend import Backend
 from reprefix.engine.batching import Batch
 from reprefix.engine.cpu.attention import MAX_GROUP, MAX_HEAD_SIZE
@@ -66,12 +65,10 @@ class PackedBackend(Backend):
 def _swap_linears(module: nn.Module, packer: Packer) -> None:
     for name in [name for name, _ in module.named_children()]:
         child = getattr(module, name)
-        if not isinstance(child, nn.Linear | Conv1D):
+        if not isinstance(child, LINEAR):
             _swap_linears(child, packer)
-            continue
-        weight = child.weight.T if isinstance(child, Conv1D) else child.weight
-        if weight.shape[1] % LANES == 0:
-            setattr(module, name, PackedLinear(Affine(weight, child.bias), packer))
+        elif (affine := Affine.of(child)).weight.shape[1] % LANES == 0:
+            setattr(module, name, PackedLinear(affine, packer))
 
 
 def _widen_the_rest(network: Network) -> None:

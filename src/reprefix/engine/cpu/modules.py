@@ -11,11 +11,11 @@ from reprefix.engine.anatomy import Affine, LayerParts
 from reprefix.engine.batching import Batch
 from reprefix.engine.cpu.attention import STATE_EXTRA, attend, deposit
 from reprefix.engine.cpu.linear import ADD, GATE, SET, normalize
-from reprefix.engine.cpu.packing import Packer, floats
+from reprefix.engine.cpu.packing import NO_NORM, Packer, floats
 from reprefix.engine.cpu.simd import OPERAND, Array
 from reprefix.engine.network import Shape
 
-_NO_NORM, _NO_HEAD_NORMS = np.empty(0, np.float32), np.empty((2, 0), np.float32)
+_NO_HEAD_NORMS = np.empty((2, 0), np.float32)
 _NO_ANGLES = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 40
 _OPERAND = torch.from_numpy(np.empty(0, OPERAND)).dtype
@@ -99,7 +99,7 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).contiguous().numpy()
         operands, out = _empty(*rows.shape), torch.empty(len(rows), len(self._packed.bias))
-        normalize(rows, _NO_NORM, 0.0, operands)
+        normalize(rows, NO_NORM, 0.0, operands)
         self._packed.apply(operands, SET, out.numpy())
         return torch.unflatten(out[:, : self._outputs], 0, x.shape[:-1])
 

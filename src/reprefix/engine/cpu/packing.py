@@ -1,6 +1,8 @@
 """Weights rearranged for the tile kernel, in memory that huge pages can back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,11 +11,14 @@ from torch.nn.functional import pad
 
 from reprefix.engine.anatomy import Affine
 from reprefix.engine.backend import ALIGNMENT
-from reprefix.engine.cpu.linear import GATE, multiply
+from reprefix.engine.cpu.gate import gate
+from reprefix.engine.cpu.linear import ADD, GATE, SET, multiply, normalize
 from reprefix.engine.cpu.simd import LANES, OPERAND, Array
 from reprefix.engine.cpu.tile import WIDTH
+from reprefix.engine.lowrank import LowRank, Routing
 
 _BLOCK_BYTES = 256 << 20
+NO_NORM = np.empty(0, np.float32)
 _NO_FLOATS, _NO_OPERANDS = np.empty((0, 0), np.float32), np.empty((0, 0), OPERAND)
 
 
@@ -33,12 +38,38 @@ def floats(tensor: Tensor) -> Array:
 class Packed:
     panels: Array
     bias: Array
+    updates: "PackedUpdates | None" = None
 
     def apply(self, x: Array, ending: int, out: Array) -> None:
-        if ending == GATE:
-            multiply(x, self.panels, self.bias, ending, _NO_FLOATS, out)
-        else:
+        updates = self.updates if self.updates and self.updates.routing.runs(len(x)) else None
+        if ending != GATE:
             multiply(x, self.panels, self.bias, ending, out, _NO_OPERANDS)
+            if updates:
+                updates.add(x, out)
+        elif updates:
+            sums = np.empty((len(x), len(self.bias)), np.float32)
+            self.apply(x, SET, sums)
+            gate(sums, out)
+        else:
+            multiply(x, self.panels, self.bias, ending, _NO_FLOATS, out)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedUpdates:
+    """`lowrank.Updates` through the tile kernel, whose results do not depend on the rest of the batch."""
+
+    routing: Routing
+    factors: Mapping[str, tuple[Packed, Packed]]
+
+    def add(self, x: Array, out: Array) -> None:
+        for adapter, rows in self.routing.runs(len(x)):
+            if adapter in self.factors:
+                (down, up), own = self.factors[adapter], x[rows]
+                sums = np.empty((len(own), len(down.bias)), np.float32)
+                operands = np.empty(sums.shape, OPERAND)
+                down.apply(own, SET, sums)
+                normalize(sums, NO_NORM, 0.0, operands)
+                up.apply(operands, ADD, out[rows])
 
 
 class Packer:
@@ -46,6 +77,11 @@ class Packer:
 
     def __init__(self) -> None:
         self._rest = aligned((0,), np.int32)
+
+    @cached_property
+    def _aside(self) -> "Packer":
+        """For adapters, which would otherwise break up the stream for steps that use none."""
+        return Packer()
 
     def pack(self, affine: Affine, *, gated: bool = False) -> Packed:
         """Outputs are padded to whole panels. With `gated`, each panel has gates and then their values."""
@@ -61,4 +97,11 @@ class Packer:
             self._rest = aligned((max(pairs.numel(), _BLOCK_BYTES // 4),), np.int32)
         panels, self._rest = self._rest[: pairs.numel()].reshape(pairs.shape), self._rest[pairs.numel() :]
         torch.from_numpy(panels).copy_(pairs)
-        return Packed(panels, floats(bias))
+        if not (updates := affine.updates):
+            return Packed(panels, floats(bias))
+        factors = {name: self._aside._pack_factors(it, gated) for name, it in updates.factors.items()}
+        return Packed(panels, floats(bias), PackedUpdates(updates.routing, factors))
+
+    def _pack_factors(self, factors: LowRank, gated: bool) -> tuple[Packed, Packed]:
+        up = pad(factors.up, (0, -len(factors.down) % WIDTH))
+        return self.pack(Affine(factors.down, None)), self.pack(Affine(up, None), gated=gated)
