@@ -7,16 +7,20 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
+from random import Random
 from threading import Event
 
 import pytest
 import torch
 
+from benchmarks.disk_fuzz import Bench
 from reprefix.engine.batching import PAGE_TOKENS
 from reprefix.engine.disk import entries, writer
 from reprefix.engine.job import EVERYONE, Lease
 from reprefix.errors import InvalidInputError
-from tests.engine.tiny import Rig, prompt, save_model, stock_model
+from tests.engine.test_accuracy import packed
+from tests.engine.tiny import Rig, prompt, save_model, stock_adapted, stock_model
 
 TEXT, OTHER = prompt(1100), prompt(1100, seed=1)
 STORED = 1100 // PAGE_TOKENS * PAGE_TOKENS
@@ -158,6 +162,26 @@ def test_a_damaged_page_is_computed_and_stored_again(start, model, root, damage)
     assert rig.cached(ticket) == (340 if damage == "missing" else 320)
     assert rig.error(ticket, stock_model(model)) < 0.2
     assert cached(start()) == STORED
+
+
+def test_random_damage_changes_no_answer(tmp_path):
+    bench, random = Bench(tmp_path), Random(0)
+    assert len({bench.trial(random) for _ in range(15)}) > 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-4), pytest.param("auto", 0.08, marks=packed)]
+)
+def test_what_version_1_stored_still_opens(start, root, dtype, tolerance):
+    """Never write these files again: they stand for what users have. A new version adds a folder."""
+    stored = Path(__file__).parent / "stored-v1"
+    shutil.copytree(stored / "cache", root)
+    options = {"adapters": {"tuned": stored / "adapter"}, "device": "cpu", "dtype": dtype}
+    rig = start(stored / "model", clock=lambda: 1000.0, **options)
+    assert [(grant.name, grant.expires_at) for grant in rig.core.leases] == [("manual", 3600)]
+    ticket = rig.run(range(90), {"tenant": "tenant", "salt": "salt", "adapter": "tuned"})
+    assert rig.cached(ticket) == 75
+    assert rig.error(ticket, stock_adapted(stored / "model", stored / "adapter")) < tolerance
 
 
 def test_files_are_the_owners_alone(start, root):

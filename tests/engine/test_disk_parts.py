@@ -1,40 +1,15 @@
-"""The stored format, the race against computing, and `reprefix cache`."""
+"""The race against computing, and `reprefix cache`."""
 
 import json
 import subprocess
 import sys
 
-import msgspec
 from click.testing import CliRunner
 
 from reprefix.cli import main
-from reprefix.engine.cache import Namespace
-from reprefix.engine.disk import entries
-from reprefix.engine.disk.leases import Record, decode_record
-from reprefix.engine.disk.names import Names
 from reprefix.engine.disk.pace import PAUSE_S, Pace
 from reprefix.engine.disk.store import Store
 from reprefix.server.shelf import Shelf
-
-
-def test_version_1_stays_as_it_is(tmp_path):
-    """What users have stored must open in every later release."""
-    for name in ("config.json", "model.safetensors", "adapter_model.safetensors"):
-        (tmp_path / name).write_text(name)
-    names, namespace = Names(tmp_path, "layout", {"a": tmp_path}), Namespace("tenant", "salt", "a")
-    found = [names.folder, *names.pages(namespace, range(-1, 70)), names.lease(namespace, [1], 60, "n")]
-    assert [name[:16] for name in found] == [
-        "e09b0be3bdecf3c1",
-        "55626e4fa37cc8e0",
-        "9ac1850ce78c849e",
-        "4fec80e6197af4ec",
-    ]
-    entries.write(tmp_path / "entry", "name", memoryview(b"payload"))
-    header = b"reprefix-kv 1 3fb59bbdb05f295354e938e4761b5861\n"
-    assert (tmp_path / "entry").read_bytes() == header.ljust(4096, b"\0") + b"payload"
-    fields = {"tenant": "tenant", "salt": "salt", "adapter": "a"}
-    record = {"namespace": fields, "tokens": [1, -2], "ttl_s": 60.0, "name": None, "expires_at": 9.0}
-    assert decode_record(msgspec.msgpack.encode(record)) == Record(namespace, (1, -2), 60, None, 9)
 
 
 def test_a_disk_that_loses_a_race_is_tried_again_later():

@@ -58,7 +58,7 @@ class StoredLeases:
         self._changed.clear()
 
     def restore(self) -> None:
-        """A lease that no longer fits, or has lost a page, is not granted. Its pages may still be recalled."""
+        """A lease that no longer fits, or has lost a page, is not granted. Its pages may be recalled."""
         files = [file for file in self._store.files() if file.name.endswith(LEASE)]
         records = [record for file in files if (record := self._read(file))]
         # Named ones are promised, so they go first. After a long one, those within it need no reading.

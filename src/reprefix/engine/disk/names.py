@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128
 
+from reprefix.engine.adapters import CONFIG, WEIGHTS
 from reprefix.engine.batching import PAGE_TOKENS
 from reprefix.engine.cache import Namespace
 from reprefix.engine.disk.entries import VERSION
@@ -18,14 +19,16 @@ from reprefix.engine.disk.folder import LEASE, PAGE
 from reprefix.prefix import chain, digest
 
 _MODEL_FILES = ("config.json", "*processor_config.json", "model*.safetensors", "model.safetensors.index.json")
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_ADAPTER_FILES = (CONFIG, WEIGHTS)
 
 
 class Names:
     def __init__(self, model: Path, layout: str, adapters: Mapping[str, Path]) -> None:
         weights = _content(model, _MODEL_FILES)
         self._model = digest(version=str(VERSION), weights=weights, layout=layout, order=sys.byteorder)
-        self._adapters = {name: _content(path, _ADAPTER_FILES) for name, path in adapters.items()}
+        self._adapters = {
+            name: digest(name=name, weights=_content(path, _ADAPTER_FILES)) for name, path in adapters.items()
+        }
         self.folder = self._model.hex()[:16]
 
     def knows(self, namespace: Namespace) -> bool:
@@ -52,5 +55,5 @@ def _content(folder: Path, patterns: Sequence[str]) -> bytes:
     checksums = {}
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with path.open("rb") as file:
-            checksums[path.name] = hashlib.file_digest(file, xxh3_128).digest()  # type: ignore[arg-type]
+            checksums[path.name] = hashlib.file_digest(file, xxh3_128).digest()
     return digest(**checksums)

@@ -119,8 +119,9 @@ class Store:
     def _make_folders(self) -> None:
         for path in (self._root, self._kv, self._folder):
             path.mkdir(0o700, parents=True, exist_ok=True)
-        (about := self._folder / folder.ABOUT).touch(0o600)
-        about.write_text(self._about, "utf-8", "replace")
+        with suppress(OSError):  # only `reprefix cache` reads it
+            (about := self._folder / folder.ABOUT).touch(0o600)
+            about.write_text(self._about, "utf-8", "replace")
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
@@ -128,7 +129,7 @@ class Store:
             self._make_folders()
         ledger = os.open(self._kv / folder.LEDGER, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            _lock(ledger)
+            _lock(ledger, _LOCK_POLL_S if self._is_failing else _LOCK_WAIT_S)
             yield ledger
         finally:
             os.close(ledger)
@@ -149,11 +150,12 @@ def _record(ledger: int, used: int) -> None:
     os.pwrite(ledger, b"%0*d" % (_LEDGER_DIGITS, used), 0)
 
 
-def _lock(handle: int) -> None:
+def _lock(handle: int, wait_s: float) -> None:
     """Waiting is bounded, since the holder may be a stopped process."""
-    deadline = time.monotonic() + _LOCK_WAIT_S
-    while time.monotonic() < deadline:
+    deadline = time.monotonic() + wait_s
+    while True:
         with suppress(BlockingIOError):
             return fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, "another process holds its lock")
         time.sleep(_LOCK_POLL_S)
-    raise OSError(errno.EBUSY, "another process holds its lock")

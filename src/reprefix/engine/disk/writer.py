@@ -13,7 +13,7 @@ from reprefix.engine.disk.memory import PageBytes
 from reprefix.engine.disk.store import Store
 
 MAX_BACKLOG_BYTES = 1 << 30
-FLUSH_S = 9.0  # with the server's own time to drain, stopping takes under 15 s
+FLUSH_S = 6.0  # with the server's time to drain and Python's to exit, stopping takes under 15 s
 
 
 @dataclass(slots=True)

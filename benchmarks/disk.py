@@ -1,0 +1,102 @@
+"""What the disk tier gains after a restart, and what it costs, through `reprefix serve`.
+
+python -m benchmarks.disk restart
+python -m benchmarks.disk overhead [-w WORKLOAD] [--repeat N]
+"""
+
+import asyncio
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pydoc_data.topics import topics
+from random import Random
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import click
+import requests
+
+from benchmarks.serving.__main__ import WARM_UP, Prose, run
+from benchmarks.serving.workloads import HEADLINE, WORKLOADS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QUESTION_TOKENS = 30
+_SETTLE_S = 0.3  # so that one server's background work does not run in the other's time
+
+
+@contextmanager
+def serving(model: str, *options: str) -> Iterator[str]:
+    """A server's URL. Leaving sends SIGTERM."""
+    command = [sys.executable, "-m", "reprefix", "serve", model, "--port", "0", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.search(r"http://\S+", server.stdout.readline())[0]
+        finally:
+            server.terminate()
+
+
+def first_token(url: str, model: str, system: str, question: str) -> tuple[float, int]:
+    """The seconds until a reply of one token, and the tokens that were cached."""
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    body, start = {"model": model, "messages": messages, "max_tokens": 1}, time.perf_counter()
+    usage = requests.post(f"{url}/v1/chat/completions", json=body).json()["usage"]
+    return time.perf_counter() - start, usage["prompt_tokens_details"]["cached_tokens"]
+
+
+@click.group(help=__doc__)
+@click.option("--model", default=MODEL)
+@click.option("--under", type=click.Path(exists=True), help="A folder on the disk to measure.")
+@click.pass_context
+def main(context: click.Context, model: str, under: str | None) -> None:
+    folder = context.with_resource(TemporaryDirectory(dir=under))
+    context.obj = model, folder, Prose("\n".join(topics.values()), model, Random(0))
+
+
+@main.command()
+@click.option("--tokens", default=4000)
+@click.option("--repeat", default=5, help="Different prefixes.")
+@click.pass_obj
+def restart(setting: tuple[str, str, Prose], tokens: int, repeat: int) -> None:
+    model, folder, prose = setting
+    systems, rows = [prose.draw(tokens) for _ in range(repeat)], {}
+    for label in ("cold", "after a restart"):
+        with serving(model, "--cache-dir", folder) as url:
+            time.sleep(1)
+            rows[label] = [first_token(url, model, it, prose.draw(_QUESTION_TOKENS)) for it in systems]
+            stopping = time.perf_counter()
+        click.echo(f"Stopped in {time.perf_counter() - stopping:.2f} s")
+    for label, results in rows.items():
+        click.echo(f"{label}: {', '.join(f'{s:.3f} s ({cached} cached)' for s, cached in results)}")
+    cold, warm = (median(seconds for seconds, _ in results) for results in rows.values())
+    click.echo(f"Medians: {cold:.3f} s cold, {warm:.3f} s after a restart, {cold / warm:.1f} times sooner")
+
+
+@main.command()
+@click.option("-w", "names", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(HEADLINE))
+@click.option("--repeat", default=5, help="Pairs of runs. The median of the pairs' ratios is shown.")
+@click.pass_obj
+def overhead(setting: tuple[str, str, Prose], names: list[str], repeat: int) -> None:
+    (model, folder, prose), random = setting, Random(0)
+    with serving(model) as without, serving(model, "--cache-dir", folder) as with_disk:
+        for url in (without, with_disk):
+            asyncio.run(run(url, WARM_UP, WARM_UP.build(prose.draw, random)))
+        click.echo("| Seconds | Memory only | With the disk tier | Cost | Range |\n|---|---|---|---|---|")
+        for name in names:
+            workload, seconds = WORKLOADS[name], {without: [], with_disk: []}
+            for index in range(repeat):
+                build = workload.build(prose.draw, random)
+                for url in (without, with_disk)[:: -1 if index % 2 else 1]:
+                    time.sleep(_SETTLE_S)
+                    seconds[url].append(asyncio.run(run(url, workload, build)))
+            costs = [after / before - 1 for before, after in zip(*seconds.values(), strict=True)]
+            click.echo(
+                f"| {name} | {median(seconds[without]):.2f} | {median(seconds[with_disk]):.2f} "
+                f"| {median(costs):+.1%} | {min(costs):+.1%} to {max(costs):+.1%} |"
+            )
+
+
+if __name__ == "__main__":
+    main()
