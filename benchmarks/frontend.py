@@ -51,7 +51,7 @@ def bodies(texts: list[str]) -> dict[str, dict]:
 
 def time_prompts() -> None:
     template = Template(model_folder(MODEL))
-    for turns, size in ((1, 24_500), (41, 580), (401, 580)):
+    for turns, size in ((1, 27_500), (41, 640), (401, 640)):
         for name, body in bodies([PROSE[n * size : (n + 1) * size] for n in range(turns)]).items():
             raw, times = encode(body), []
             for _ in range(21):

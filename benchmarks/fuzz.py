@@ -29,6 +29,7 @@ from reprefix.logs.reading import Logs, reread
 from tests.formats.bodies import URLS
 from tests.formats.seeds import REPLIES, REQUESTS
 from tests.logs.records import EVERY_RECORD
+from tests.templates.models import SMOL, VISION, real
 
 ODD_VALUES = [
     *(None, True, False, 0, -1, 2**63, 10**400, 1e308, -0.5, float("nan"), float("inf")),
@@ -132,6 +133,16 @@ def serve(raw):
     caches.read_expiry(body, 0)
 
 
+def render(raw):
+    body, model = formats.decode(raw), real((SMOL, VISION)[len(raw) % 2])
+    for name, api in APIS.items():
+        with contextlib.suppress(ReprefixError):
+            generation = api.read(body, URLS[name])
+            rendered = model.template.render(generation)
+            assert all(0 < length <= len(rendered.tokens) for length, _ in rendered.marks)
+            assert model.template.render_start(generation).images == rendered.images
+
+
 def meter(raw):
     reading = formats.Meter()
     for start in range(0, len(raw), 97):
@@ -153,6 +164,7 @@ def read_log(raw):
 TARGETS = {
     "requests": Target(parse_and_mark, REQUESTS),
     "serving": Target(serve, REQUESTS),
+    "templates": Target(render, REQUESTS),
     "replies": Target(meter, REPLIES),
     "streams": Target(meter, REPLIES, lambda values: b"".join(b"data: %b\n\n" % value for value in values)),
     "logs": Target(read_log, EVERY_RECORD, b"\n".join),

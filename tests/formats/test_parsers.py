@@ -138,3 +138,8 @@ def test_bad_json_is_our_error(raw):
 def test_a_body_that_json_cannot_hold_is_our_error(block):
     with pytest.raises(InvalidInputError, match="not plain JSON"):
         parse("anthropic", messages=user(block))
+
+
+def test_a_model_in_a_url_may_have_an_owner():
+    request = FORMATS["gemini"].parse({"contents": []}, "/v1beta/models/owner/name:generateContent?key=a")
+    assert request.model == "owner/name"

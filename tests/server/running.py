@@ -41,6 +41,7 @@ class Clock:
 @dataclass
 class Server:
     url: str
+    model: str
     clock: Clock
     log: Path | None
 
@@ -59,7 +60,7 @@ class Server:
 
     def reused(self, prompt, key=None, **fields):
         """The tokens that a chat request with this system prompt takes from the cache."""
-        response = self.post("/v1/chat/completions", chat(prompt, **fields), key)
+        response = self.post("/v1/chat/completions", chat(prompt, **{"model": self.model} | fields), key)
         assert response.ok, response.text
         return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
@@ -87,7 +88,7 @@ def eventually(condition):
 
 @contextmanager
 def running(model=MODEL, *, keys=(), warm=None, log=None, cache_memory=96 * 2**20, **engine):
-    engine = EngineOptions(model, cache_memory=cache_memory, **engine)
+    engine = EngineOptions(str(model), cache_memory=cache_memory, **engine)
     clock, started, stopping = Clock(), Future(), Future()
 
     async def serve(app):
@@ -102,7 +103,7 @@ def running(model=MODEL, *, keys=(), warm=None, log=None, cache_memory=96 * 2**2
         thread = Thread(target=asyncio.run, args=(serve(app),))
         thread.start()
         try:
-            yield Server(started.result(), clock, log)
+            yield Server(started.result(), engine.model, clock, log)
         finally:
             stopping.set_result(None)
             thread.join()

@@ -10,7 +10,19 @@ from transformers import PreTrainedTokenizerFast
 from reprefix.chat.generation import Image, Reasoning, Text, Tool, ToolCall, ToolResult
 from reprefix.errors import InvalidInputError, ModelError, PromptTooLongError, UnsupportedError
 from reprefix.templates.template import Template
-from tests.templates.models import CITY, GPT2, SMOL, TIME, VISION, WEATHER, asking, made_up, real, say
+from tests.templates.models import (
+    CITY,
+    FAMILIES,
+    GPT2,
+    SMOL,
+    TIME,
+    VISION,
+    WEATHER,
+    asking,
+    made_up,
+    real,
+    say,
+)
 
 CALL = ToolCall("abcdefghi", "get_weather", '{"city":"Zürich"}')
 RESULT = ToolResult("abcdefghi", (Text("Sunny"),))
@@ -184,7 +196,7 @@ def test_what_a_model_cannot_do_is_refused_by_name(generation, cause):
 def test_bad_input_is_refused():
     template = real(SMOL).template
     with pytest.raises(PromptTooLongError):
-        template.render(asking(), max_characters=10)
+        template.render(asking(), max_characters=5)
     with pytest.raises(InvalidInputError, match="surrogate"):
         template.encode("\ud800")
     with pytest.raises(InvalidInputError, match="role"):
@@ -201,3 +213,27 @@ def test_bad_files_are_refused(tmp_path):
 def test_a_template_cannot_reach_python(tmp_path):
     with pytest.raises(InvalidInputError, match="unsafe"):
         made_up(tmp_path, "{{ messages.__class__.__mro__ }}").text(asking())
+
+
+def test_plain_messages_may_hold_images():
+    blocks = [{"type": "image", "image": b"1"}, {"type": "text", "text": "Hi"}]
+    rendered = real(VISION).template.render_messages([{"role": "user", "content": blocks}])
+    assert rendered == real(VISION).template.render(asking(say("user", Image(b"1"), "Hi")))
+    with pytest.raises(InvalidInputError, match="a block is"):
+        real(VISION).template.render_messages([{"role": "user", "content": [{"type": "image", "url": "a"}]}])
+
+
+@pytest.mark.parametrize("name", ["generic", "tagged", "bare", "listed"])
+def test_a_reply_of_calls_is_rendered_as_the_next_prompt_begins(family, name):
+    template, generation = family(name).template, asking(tools=(WEATHER,))
+    reply = say("assistant", ToolCall("a", WEATHER.name, '{"city":"Oslo"}'))
+    history = template.render_history(generation, reply).tokens
+    result = say("tool", ToolResult("a", (Text("Rain"),)))
+    following = template.render(asking(*generation.turns, reply, result, tools=(WEATHER,))).tokens
+    assert following[: len(history)] == history
+    assert "Oslo" in template.decode(history[-16:]) and history[-1] in template.end_tokens
+
+
+def test_a_budget_that_cannot_be_enforced_is_refused(tmp_path):
+    with pytest.raises(UnsupportedError, match="budget"):
+        made_up(tmp_path, FAMILIES["thinking"], {}).text(asking(thinking=True, thinking_tokens=9))

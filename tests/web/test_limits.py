@@ -116,3 +116,10 @@ def test_any_body_is_an_object_or_our_error(body):
         assert isinstance(decode_document(body), dict)
     except InvalidInputError as error:
         assert str(error)
+
+
+def test_objects_and_lists_are_counted_across_levels():
+    body = b'{"a": [{}, {"b": [1, 2, 3]}]}'
+    assert decode_document(body, max_containers=5)
+    with pytest.raises(RefusedError, match="more than 4 objects"):
+        decode_document(body, max_containers=4)

@@ -21,6 +21,7 @@ from reprefix.web.statuses import status_of
 Parsed = TypeVar("Parsed")
 
 CLIENT_LEFT = 499
+MAX_CONTAINERS = 100_000  # each message or block is read and rendered in Python
 
 _ANTHROPIC_OVERLOADED = 529
 
@@ -50,7 +51,7 @@ class Exchange:
         raw = await read_body(self.request)
 
         def decode_and_parse() -> Parsed:
-            self.body = decode_document(raw)
+            self.body = decode_document(raw, MAX_CONTAINERS)
             return parse(self.body)
 
         return await asyncio.to_thread(decode_and_parse)

@@ -15,6 +15,7 @@ _COUNTERS = {
     "tokens_computed": "Tokens run through the model, of prompts and replies",
     "tokens_generated": "Tokens generated",
     "tokens_evicted": "Tokens evicted from the cache",
+    "image_tiles_encoded": "Tiles run through the vision encoder",
     "preemptions": "Running requests set aside for want of memory",
 }
 _GAUGES = {

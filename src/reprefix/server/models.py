@@ -22,6 +22,9 @@ class Models:
                 raise InvalidInputError(f"the adapter {name!r} has the name of the base model")
             self._known[name.lower()] = name
 
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self._known
+
     def find(self, name: str) -> str:
         if (found := self._known.get(name.lower())) is None:
             raise RefusedError(404, f"there is no model {name[:200]!r} here; use {' or '.join(self.names)}")

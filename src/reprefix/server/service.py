@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from reprefix.chat.generation import Generation, Text, ToolCall, Turn
 from reprefix.chat.sampling import Sampling
 from reprefix.engine.job import EVERYONE, Job, Lease
-from reprefix.errors import InvalidInputError, ReprefixError
+from reprefix.errors import InvalidInputError, PromptTooLongError, ReprefixError
 from reprefix.formats import decode
 from reprefix.formats.serving.caches import read_cache
 from reprefix.prefix import common_length, digest
@@ -81,10 +81,13 @@ class Service:
                 self.worker.submit(self._job(quiet, tenant, history), lambda event: None)
 
     def _raw(self, prompt: str | tuple[int, ...]) -> Rendered:
-        template = self.worker.template
-        return Rendered(
-            tuple(template.encode(prompt, self._max_characters) if isinstance(prompt, str) else prompt)
-        )
+        template, context = self.worker.template, self.worker.context_tokens
+        tokens = template.encode(prompt, self._max_characters) if isinstance(prompt, str) else prompt
+        if len(tokens) >= context:  # before the rest of a batch is tokenized in vain
+            raise PromptTooLongError(
+                f"a prompt has {len(tokens)} tokens, and the model's context holds {context}"
+            )
+        return Rendered(tuple(tokens))
 
     def _render(self, generation: Generation) -> Rendered:
         return self.worker.template.render(_instructed(generation), self._max_characters)

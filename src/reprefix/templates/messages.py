@@ -167,5 +167,12 @@ def leaves(turns: Sequence[Turn]) -> list[Part]:
     ]
 
 
+def characters(turns: Sequence[Turn], tools: Sequence[Tool]) -> int:
+    """The length of all that a request's author wrote, found without copying the text."""
+    values = [getattr(part, name) for part in leaves(turns) for name in part.__match_args__]
+    values += [turn.name for turn in turns]
+    return sum(len(value) for value in values if type(value) is str) + (len(repr(tools)) if tools else 0)
+
+
 def _portable(call_id: str) -> str:
     return call_id if _PORTABLE_ID.fullmatch(call_id) else digest(call=call_id).hex()[:9]

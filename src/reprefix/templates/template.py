@@ -14,7 +14,14 @@ from reprefix.sizes import format_bytes
 from reprefix.templates.calls import GENERIC, learn_syntax
 from reprefix.templates.files import read_text_files
 from reprefix.templates.grammar import write_grammar
-from reprefix.templates.messages import GENERIC_RESULT, Transcriber, alternating, leaves, plain_turn
+from reprefix.templates.messages import (
+    GENERIC_RESULT,
+    Transcriber,
+    alternating,
+    characters,
+    leaves,
+    plain_turn,
+)
 from reprefix.templates.outline import Outline, Thought, outline_reply
 from reprefix.templates.sandbox import ChatTemplate
 from reprefix.templates.vocabulary import Vocabulary
@@ -63,7 +70,8 @@ class Template:
 
     def encode(self, text: str, max_characters: int = sys.maxsize) -> list[int]:
         """A whole raw prompt. Its author may spell control tokens."""
-        return self._vocabulary.encode(_within(text, max_characters), framed=True)
+        _limit(len(text), max_characters)
+        return self._vocabulary.encode(text, framed=True)
 
     def render_messages(self, messages: Sequence[Mapping[str, Any]]) -> Rendered:
         """Plain `{"role", "content"}` messages, followed by the opening of a reply."""
@@ -81,7 +89,8 @@ class Template:
         images = tuple(part.data for part in parts if isinstance(part, Image))
         self._refuse_the_impossible(generation, images)
         generation = _with_schema_note(generation)
-        text = _within(self._text(generation), max_characters)
+        _limit(characters(generation.turns, generation.tools), max_characters)
+        text = self._text(generation)
         # A block ends where the text would first differ if the block were longer, whatever the template does.
         marked = [(block, block.ttl_s) for block in (*generation.tools, *parts) if block.ttl_s][-MAX_MARKS:]
         offsets = [common_length(text, self._text(generation, block)) for block, _ in marked]
@@ -140,6 +149,11 @@ class Template:
             )
         if generation.thinking and not self._thought_tags:
             raise UnsupportedError("thinking is not supported: this model does not reason before it answers")
+        closing = self._thought_tags and self._thought_tags[1]
+        if generation.thinking_tokens and closing not in self._vocabulary.controls:
+            raise UnsupportedError(
+                "a budget for thinking is not supported: no one token ends this model's thoughts"
+            )
         if generation.prefill and (
             generation.schema is not None or generation.tool_choice.mode == "required"
         ):
@@ -175,12 +189,9 @@ class Template:
         return Thought(opening, closing, text.rstrip().endswith(opening), generation.thinking_tokens)
 
 
-def _within(text: str, max_characters: int) -> str:
-    if len(text) > max_characters:
-        raise PromptTooLongError(
-            f"the prompt has {len(text):,} characters, and {max_characters:,} is the most"
-        )
-    return text
+def _limit(length: int, max_characters: int) -> None:
+    if length > max_characters:
+        raise PromptTooLongError(f"the prompt has {length:,} characters, and {max_characters:,} is the most")
 
 
 def _with_schema_note(generation: Generation) -> Generation:

@@ -40,13 +40,16 @@ async def read_body(
     return b"".join(chunks)
 
 
-def decode_document(body: bytes) -> dict[str, Any]:
+def decode_document(body: bytes, max_containers: int = MAX_PUNCTUATION) -> dict[str, Any]:
     """A JSON object no deeper than MAX_DEPTH, so that whatever walks it later may recurse."""
     if len(body) > MAX_PUNCTUATION and sum(map(body.count, b",[{")) > MAX_PUNCTUATION:
         raise RefusedError(413, f"the request body has more than {MAX_PUNCTUATION:,} commas and brackets")
     document = decode(body.removeprefix(BOM_UTF8))
     level: list[Any] = [document]
+    containers = 0
     for _ in range(MAX_DEPTH):
+        if (containers := containers + len(level)) > max_containers:
+            raise RefusedError(413, f"the request body has more than {max_containers:,} objects and lists")
         members = (node.values() if type(node) is dict else node for node in level)
         level = [child for children in members for child in children if type(child) in (dict, list)]
         if not level:

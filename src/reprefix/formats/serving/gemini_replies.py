@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from reprefix.chat.generation import (
-    Generation,
-)
+from reprefix.chat.generation import Generation
 from reprefix.chat.reply import Scored
 from reprefix.chat.request import Document
 from reprefix.formats.documents import encode

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from reprefix.chat.generation import Generation, Reasoning, Role, Text, ToolCall, ToolResult, Turn
 from reprefix.chat.request import Document
@@ -55,11 +56,12 @@ def _turns(fields: Fields, marks: Marks) -> tuple[Turn, ...]:
     if isinstance(text := fields.any("input"), str):
         return (Turn("user", (Text(text, marks.get(("input",))),)),)
     turns: list[Turn] = []
-    for item in fields.children("input"):
-        turn = _turn(item, marks)
-        if turn.role == "assistant" and turns and turns[-1].role == "assistant":
-            turn = Turn("assistant", turns.pop().parts + turn.parts)
-        turns.append(turn)
+    items = (_turn(item, marks) for item in fields.children("input"))
+    for role, run in groupby(items, lambda turn: turn.role):
+        if role == "assistant":
+            turns.append(Turn(role, tuple(part for turn in run for part in turn.parts)))
+        else:
+            turns += run
     return tuple(turns)
 
 
