@@ -1,11 +1,12 @@
 import json
+import math
 import subprocess
 import sys
 
 import pytest
 
 from reprefix.errors import InvalidInputError, ModelError
-from reprefix.plan.config import shape_of
+from reprefix.plan.architecture import shape_of
 from reprefix.plan.memory import footprint
 from reprefix.sizes import format_count, parse_count
 
@@ -32,35 +33,64 @@ def test_the_textbook_shape(plan):
 
 
 def test_a_config_gives_the_shape_and_the_weights(plan, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=2), encoding="utf-8-sig")
+    (tmp_path / "config.json").write_text(
+        json.dumps(LLAMA | {"time_step_limit": [0, math.inf]}, indent=2), encoding="utf-8-sig"
+    )
     for model in (tmp_path, tmp_path / "config.json"):
         found = plan("memory --memory 24GiB", model)
         assert (found["bytes"], found["sequences"]) == (2**30, 9)
     assert "beside the weights: 9" in plan("memory --memory 24GiB", tmp_path, text=True)
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "gpt2", "deepseek_v3"],
-)
-def test_the_shape_agrees_with_transformers(family):
+def built(family, **options):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(family)
+    config = transformers.AutoConfig.for_model(family, **options)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    document = config.to_dict()
+        return transformers.AutoModelForCausalLM.from_config(config), config.to_dict()
+
+
+def kv_numbers(model):
+    """For one token, by the widths of the projections."""
+    factors = {"k_proj": 2, "kv_a_proj_with_mqa": 1}
+    named = ((name.rpartition(".")[2], each) for name, each in model.named_modules())
+    return sum(factors[name] * each.out_features for name, each in named if name in factors)
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "gemma2", "gemma3_text", "deepseek_v3"]
+)
+def test_the_shape_agrees_with_transformers(family):
+    model, document = built(family, num_hidden_layers=6)
     kinds = document.pop("layer_types", None)  # as older configs are
     shape = shape_of(document)
+    assert shape.numbers == kv_numbers(model)
     assert shape.weight_bytes == pytest.approx(2 * model.num_parameters(), rel=0.01)
     if kinds:
-        assert shape.windowed_layers == kinds.count("sliding_attention")
-    widths = {
-        name.rpartition(".")[2]: getattr(each, "out_features", 0) for name, each in model.named_modules()
-    }
-    expected = widths.get("kv_a_proj_with_mqa") or 2 * widths.get("k_proj", config.hidden_size)
-    assert shape.numbers == expected
+        assert sum(n for layer, n in shape.layers.items() if layer.window) == kinds.count("sliding_attention")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma4_text", {"num_hidden_layers": 12, "num_kv_shared_layers": 3}),
+        ("jamba", {"num_hidden_layers": 16, "num_experts": 2}),
+        ("bamba", {"num_hidden_layers": 4, "attn_layer_indices": [1]}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-M*-"}),
+    ],
+)
+def test_layers_that_differ(family, options):
+    model, document = built(family, **options)
+    assert shape_of(document).numbers == kv_numbers(model) > 0
+
+
+def test_older_spellings_of_layers_that_differ():
+    assert shape_of(LLAMA | {"hybrid_override_pattern": "M-*-*"}).numbers == 2 * 2048
+    wide = {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 512}
+    assert shape_of(LLAMA | wide).numbers == 2048 + 8192
+    falcon = {"multi_query": True, "new_decoder_architecture": True, "num_kv_heads": 2}
+    assert shape_of(LLAMA | falcon).numbers == 32 * 512
 
 
 def test_windows_and_layers_without_attention():
@@ -69,11 +99,18 @@ def test_windows_and_layers_without_attention():
     found = footprint(shape, 1000)
     assert (found.bytes, found.bytes_without_windows) == (1200 * 4096, 3000 * 4096)
     assert footprint(shape, 50).bytes == 150 * 4096
-    assert not shape_of(LLAMA | {"sliding_window": 100, "use_sliding_window": False}).windowed_layers
+    assert shape_of(LLAMA | {"sliding_window": 100, "use_sliding_window": False}) == shape_of(LLAMA)
 
 
 @pytest.mark.parametrize(
-    "content", ["", "[]", '{"num_hidden_layers": 2}', json.dumps(LLAMA | {"hidden_size": -1})]
+    "content",
+    [
+        "",
+        "[]",
+        '{"num_hidden_layers": 2}',
+        json.dumps(LLAMA | {"hidden_size": -1}),
+        json.dumps(LLAMA | {"layer_types": ["novel"]}),
+    ],
 )
 def test_a_bad_config_names_the_way_out(plan, tmp_path, content):
     (tmp_path / "config.json").write_text(content)

@@ -98,7 +98,7 @@ def memory(
     else:
         raise click.UsageError("give either MODEL, or all of --layers, --kv-heads and --head-dim")
     if window:
-        shape = replace(shape, window=window, windowed_layers=shape.layers)
+        shape = shape.with_window(window)
     if weights is not None:
         shape = replace(shape, weight_bytes=weights)
     found = footprint(shape, tokens or shape.context_tokens or 8192, DTYPE_BITS[dtype], memory)

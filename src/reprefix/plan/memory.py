@@ -1,6 +1,7 @@
 """How much memory a model's KV cache takes, and how many sequences fit beside the weights."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from reprefix.errors import InvalidInputError
 
@@ -13,19 +14,27 @@ DTYPE_BITS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
-    """What a model keeps for each token."""
+class Layer:
+    numbers: int  # that it keeps for one token
+    window: int = 0  # it keeps only so many tokens; 0 is all
 
-    layers: int  # those that keep keys and values
-    numbers: int  # for one token in one layer
-    window: int = 0
-    windowed_layers: int = 0  # these keep only the last `window` tokens
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    layers: Mapping[Layer, int]  # how many there are of each
     context_tokens: int | None = None
     weight_bytes: int | None = None
 
     @classmethod
     def of_heads(cls, layers: int, kv_heads: int, head_dim: int) -> "Shape":
-        return cls(layers, 2 * kv_heads * head_dim)
+        return cls({Layer(2 * kv_heads * head_dim): layers})
+
+    @property
+    def numbers(self) -> int:
+        return sum(count * layer.numbers for layer, count in self.layers.items())
+
+    def with_window(self, window: int) -> "Shape":
+        return replace(self, layers={Layer(self.numbers, window): 1})
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +48,12 @@ class Footprint:
 
 
 def footprint(shape: Shape, tokens: int, bits: int = 16, memory: int | None = None) -> Footprint:
-    def size(layer_tokens: int) -> int:
-        return -(-layer_tokens * shape.numbers * bits // 8)
+    def size(numbers: int) -> int:
+        return -(-numbers * bits // 8)
 
-    forgotten = shape.windowed_layers * max(0, tokens - shape.window)
-    sequence = size(shape.layers * tokens - forgotten)
-    if not sequence:
+    kept = (count * each.numbers * min(tokens, each.window or tokens) for each, count in shape.layers.items())
+    if not (sequence := size(sum(kept))):
         raise InvalidInputError("this model has no layer that keeps keys and values")
     fitting = None if memory is None else max(0, memory - (shape.weight_bytes or 0)) // sequence
-    whole = size(shape.layers * tokens)
-    return Footprint(tokens, size(shape.layers), sequence, whole, shape.weight_bytes, fitting)
+    whole = size(shape.numbers * tokens)
+    return Footprint(tokens, size(shape.numbers), sequence, whole, shape.weight_bytes, fitting)
