@@ -110,6 +110,10 @@ class Scene:
         asks = [(("user", (self.text(1400), self.text(1400), self.text(100))),) for _ in range(4)]
         return [self.base.but(turns=turns) for turns in asks], None
 
+    def healthy_overlapping_excerpts(self):
+        starts = self.pick.sample(range(0, 15_000, 1500), 4)
+        return [self.base.but(turns=(("user", self._book[at : at + 9000]),)) for at in starts], None
+
     def healthy_clock_last(self):
         prompts = self.questions(self.count)
         return [p.but(turns=(("user", f"{p.turns[0][1]} Now: 9:4{n}"),)) for n, p in enumerate(prompts)], None
@@ -142,6 +146,11 @@ class Scene:
     def passages_first(self):
         passages = [f"Context:\n{self.text(self.pick.randint(300, 1400))}" for _ in range(4)]
         return self.inserted(self.questions(3), passages), "volatile_text"
+
+    def passages_around(self):
+        """One message holds passages, then the instructions, then the question."""
+        texts = [f"{self.text(900)}\n{self.policy}\n{self.text(150)}" for _ in range(3)]
+        return [self.base.but(system=(), turns=(("user", text),)) for text in texts], "volatile_text"
 
     def whitespace(self):
         old, new, times = self.pick.choice(

@@ -10,11 +10,11 @@ from reprefix.chat.request import Request
 from reprefix.chat.usage import Usage
 from reprefix.diagnosis.causes import Miss
 from reprefix.diagnosis.divergence import Divergences
-from reprefix.diagnosis.entries import LEAST_TOKENS, refused_hit, unread_prefix
+from reprefix.diagnosis.entries import LEAST_TOKENS, overtook, refused_hit, unread_prefix
 from reprefix.diagnosis.history import History, Known, Visit
 from reprefix.diagnosis.observation import Observation, sketches
 from reprefix.providers import Cache, Chain, Rulebook, Rules
-from reprefix.providers.cache import READABLE_AFTER_S, Write
+from reprefix.providers.cache import Write
 from reprefix.providers.outline import outline
 from reprefix.providers.recent import Recent
 
@@ -58,19 +58,22 @@ class Diagnoser:
         visit = Visit(index, seen, now, chain.total, len(chain.finest[0]))
         known = self._history.known(chain)
         plan = self._cache.plan(chain, now)
-        miss = self._explain(visit, chain, known, plan.usage.read or 0)
+        predicted = _after_whole_prompt(plan.usage, chain, known)
+        miss = self._explain(visit, chain, known, predicted.read or 0)
         miss = miss and _as_far_as_shown(miss, seen, rules, assumed)
-        readable_after_s = READABLE_AFTER_S if seen.ttft_s is None else seen.ttft_s
+        readable_after_s = 0.0 if rules.shares_in_flight and seen.ttft_s else seen.first_token_s
         write = self._cache.commit(chain, now, plan, readable_after_s if timed else 0.0)
         self._history.add(visit, chain)
         pause_s = now - known.earlier.time if known.earlier and timed else None
-        return Diagnosis(chain.total, plan.usage, known.tokens, pause_s, write, miss)
+        return Diagnosis(chain.total, predicted, known.tokens, pause_s, write, miss)
 
     def _explain(self, visit: Visit, chain: Chain, known: Known, predicted: int) -> Miss | None:
         usage = visit.observation.usage
         read = predicted if usage is None or usage.read is None else usage.read
         per_minute = self._count(visit, chain)
-        if chain.total - read < LEAST_TOKENS:
+        raced = overtook(visit, known)
+        visit.read_unwritten = read - known.tokens >= LEAST_TOKENS or (raced and read >= known.tokens / 2)
+        if chain.total - read < LEAST_TOKENS or raced:
             return None
         unread = refused_hit(chain, visit, known, predicted, read, per_minute)
         if unread is None:
@@ -115,6 +118,28 @@ def diagnose(
         observations.append(Observation(outline=shape, sketches=sketched, model=request.model, start=start))
     diagnoser = Diagnoser(observations, requests.__getitem__)
     return [diagnoser.diagnose(index, its_rules) for index, its_rules in enumerate(ruled)]
+
+
+def _after_whole_prompt(planned: Usage, chain: Chain, known: Known) -> Usage:
+    """A hit on all of an earlier prompt is as long as that one was. Some caches keep its reply too."""
+    if not (planned.read and known.extends and known.earlier and chain.outline.blocks):
+        return planned
+    earlier, outline, rules = known.earlier.observation, chain.outline, chain.rules
+    end = len(earlier.outline.segments.ids)
+    if (
+        rules.unsettled_tokens
+        or planned.read + rules.block_tokens <= known.tokens
+        or outline.segments.ids[:end] != earlier.outline.segments.ids
+    ):
+        return planned
+    read = known.earlier.tokens
+    if rules.caches_replies and outline.replies[end : end + 1] == b"\1":
+        last = outline.replies.find(0, end)
+        reply = chain.tokens[last - 1 if last > 0 else -1] - chain.tokens[end - 1]
+        read += min(2 * reply, (earlier.usage and earlier.usage.output) or reply)  # thinking is not sent back
+    read = min(read, chain.total - 1)
+    read -= read % rules.block_tokens
+    return Usage(fresh=chain.total - read, read=read) if read >= rules.minimum_tokens else planned
 
 
 def _assume_markers(chain: Chain, seen: Observation) -> bool:

@@ -19,6 +19,7 @@ from reprefix.providers.outline import SECTIONS, Links, setting
 
 _LEAST_UNRELATED = 256  # tokens that two conversations must share for their difference to be a fault
 _LEAST_RETRIEVED = 1024  # the same in messages, where questions and passages overlap by chance
+_LEAST_KEPT_BYTES = 200  # of instructions, for a change to be an edit of them
 _COMPARED_PAIRS = 64
 _RERENDERED = "The messages only grew, but the chat template renders the earlier ones differently."
 _KEEP_TURNS = "Use a chat template that renders a turn the same whatever follows it, and holds no clock."
@@ -90,10 +91,16 @@ class Divergences:
             return None
         was, now = self._load(like.earlier.index).segments, self._load(visit.index).segments
         shared = _shared_bytes(was, now, old.outline.segments, segments, at)
+        was_steady = self._uses[old.outline.segments.ids[at]] > 1
+        edited = was_steady and now[at].section == "system" and shared[0] >= _LEAST_KEPT_BYTES
+        if edited and like.continues:  # but for the edit, this conversation would have read all of it
+            shared[0] = min(segments.sizes[at], old.outline.segments.sizes[at])
+        elif not like.continues and shared[0] < 0.9 * segments.sizes[at] and _only_overlap(was[at], now[at]):
+            shared[0] = 0
         reusable = min(start + round(sum(shared) * scale), like.earlier.tokens)
-        if not _is_fault(reusable, chain, known, read, like) or _is_other_template(shared, new, like):
+        if not _is_fault(reusable, chain, known, read, like, edited) or _is_other_template(shared, new, like):
             return None
-        steady = max(self._uses[segments.ids[at]], self._uses[old.outline.segments.ids[at]]) > 1
+        steady = was_steady or self._uses[segments.ids[at]] > 1
         change = describe(was, now, at, Circumstances(like.continues, steady, like.earlier.broke_at == at))
         visit.broke_at = at
         head = (change.difference.offset or 0) / max(1, len(content_text(now[at]))) * segments.sizes[at]
@@ -131,7 +138,9 @@ def _same_tokens(chain: Chain, like: Likeness) -> int:
     )
 
 
-def _is_fault(reusable: int, chain: Chain, known: Known, read: int, like: Likeness) -> bool:
+def _is_fault(
+    reusable: int, chain: Chain, known: Known, read: int, like: Likeness, edited: bool = False
+) -> bool:
     """Whether reading `reusable` tokens is worth a change, and is more than chance would give."""
     gain, messages = reusable - known.tokens, chain.outline.segments.starts[2]
     if reusable < chain.rules.minimum_tokens or gain < 0:
@@ -141,10 +150,8 @@ def _is_fault(reusable: int, chain: Chain, known: Known, read: int, like: Likene
     if like.common >= messages and like.common >= like.earlier.observation.outline.segments.starts[2]:
         if gain < min(_LEAST_RETRIEVED, (chain.total - known.tokens) / 2):
             return False
-    elif 2 * gain >= (chain.tokens[messages - 1] if messages else 0) - known.tokens:
-        gain = (
-            reusable - read
-        )  # much the same tools and instructions: the change cost all that precedes it too
+    elif edited or 2 * gain >= (chain.tokens[messages - 1] if messages else 0) - known.tokens:
+        gain = reusable - read  # much the same template: the change cost all that precedes it too
     return is_material(min(gain, reusable - read), chain, 0.05, _LEAST_UNRELATED)
 
 
@@ -174,6 +181,12 @@ def _worth_comparing(segment: Segment, size: int, first: bool) -> bool:
     """Past the first difference, a reply or a short turn is new unless it is the very same."""
     turn = segment.section == "messages" and (segment.role == "assistant" or size < SKETCHED_BYTES)
     return segment.kind != "image" and (first or not turn)
+
+
+def _only_overlap(was: Segment, now: Segment) -> bool:
+    """Excerpts of one source start apart, and one ends inside the other. A template's texts do not."""
+    old, new, probe = content_text(was), content_text(now), _LEAST_KEPT_BYTES
+    return old[:probe] != new[:probe] and (old[-probe:] in new[:-probe] or new[-probe:] in old[:-probe])
 
 
 def _is_other_template(shared: list[float], new: Observation, like: Likeness) -> bool:

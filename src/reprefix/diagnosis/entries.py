@@ -11,6 +11,7 @@ LEAST_TOKENS = 100  # a smaller loss is within the error of the estimates
 _LEAST_SHORT = 256  # shorter instructions were never meant to be cached
 _PINGED_LIFETIMES = 10  # past about this many, pings cost more than a new write
 _LEAST_UNMARKED = 512  # a tail that is left unmarked behind a hit is a fault from this length on
+_TOO_EARLY = "The reply to the request that was writing it had not begun."
 
 
 def is_material(lost: int, chain: Chain, share: float = 0.02, least: int = LEAST_TOKENS) -> bool:
@@ -38,8 +39,7 @@ def unread_prefix(cache: Cache, chain: Chain, visit: Visit, known: Known, read: 
             pause_s = visit.time - entry.expires_at + entry.ttl_s
             return expiry(lost, known.earlier.index, pause_s, entry.ttl_s, rules)
         if visit.time < entry.write.readable_at:
-            detail = "The reply to the request that was writing it had not begun."
-            return miss(cause="concurrent_write", lost_tokens=lost, detail=detail)
+            return miss(cause="concurrent_write", lost_tokens=lost, detail=_TOO_EARLY)
         if not cache.is_live(chain.finest[0][position], visit.time):
             return miss(
                 cause="evicted", lost_tokens=lost, detail="More was stored since than the cache holds."
@@ -67,6 +67,8 @@ def refused_hit(
     if known.earlier is None or not is_material(lost, chain, share):
         return None
     miss = partial(Miss, lost_tokens=lost, earlier=known.earlier.index)
+    if rules.shares_in_flight and _overlaps(visit, known.earlier) and not _had_read(known):
+        return miss(cause="concurrent_write", detail=_TOO_EARLY)
     if per_minute > rules.overflow_per_minute:
         return miss(
             cause="routed_elsewhere",
@@ -77,6 +79,22 @@ def refused_hit(
     if rules.provider == "self-hosted" and (others := visit.index - known.earlier.index - 1):
         return miss(cause="evicted", detail=f"Requests in between: {others:,}.")
     return miss(cause="unexplained")
+
+
+def overtook(visit: Visit, known: Known) -> bool:
+    """Whether it came just behind another and was served first, so that the other read what it wrote."""
+    earlier = known.earlier
+    return earlier is not None and _overlaps(visit, earlier) and earlier.read_unwritten and _had_read(known)
+
+
+def _overlaps(visit: Visit, earlier: Visit) -> bool:
+    timed = visit.observation.start is not None
+    return timed and visit.time < earlier.time + earlier.observation.first_token_s
+
+
+def _had_read(known: Known) -> bool:
+    usage = known.earlier and known.earlier.observation.usage
+    return bool(usage and (usage.read or 0) >= 0.9 * known.tokens)
 
 
 def expiry(lost: int, earlier: int, pause_s: float, ttl_s: float, rules: Rules) -> Miss:

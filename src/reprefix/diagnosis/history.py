@@ -27,6 +27,7 @@ class Visit(Struct, eq=False, gc=False):
     tokens: int
     length: int  # in the finest positions of its chain
     broke_at: int | None = None  # the segment where its content left an earlier request's
+    read_unwritten: bool = False  # it, or one that it raced with, read what no earlier request had sent
 
 
 class Known(Struct, frozen=True, gc=False):

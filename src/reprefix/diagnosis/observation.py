@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from reprefix.chat.request import Request
 from reprefix.chat.usage import Usage
+from reprefix.providers.cache import READABLE_AFTER_S
 from reprefix.providers.outline import Outline
 
 SKETCHED_BYTES = 400  # a shorter segment is compared by its id alone
@@ -28,6 +29,10 @@ class Observation(Struct, frozen=True, kw_only=True, gc=False):
     usage: Usage | None = None  # as logged
     markers_kept: bool = True  # False where the log may have dropped the markers
     text_kept: bool = True  # False where it cut long strings
+
+    @property
+    def first_token_s(self) -> float:
+        return READABLE_AFTER_S if self.ttft_s is None else self.ttft_s
 
 
 def sketches(request: Request, outline: Outline) -> tuple[tuple[int, Sequence[int]], ...]:

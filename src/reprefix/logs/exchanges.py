@@ -119,7 +119,7 @@ def exchange(record: Document) -> Outcome:
         record.get("method"),
         label(record.get("url")),
         document(record["request"]),
-        record.get("sse") or record.get("response") or without(record, "request"),
+        _reply(record),
         record.get("status"),
     )
     if isinstance(outcome, str):
@@ -132,6 +132,12 @@ def exchange(record: Document) -> Outcome:
         template=label(record.get("template")),
     )
     return _as_forwarded(entry, document(record["proxy"])) if "proxy" in record else entry
+
+
+def _reply(record: Document) -> Any:
+    """Our server logs a stream's plain form too, which has usage even where the client asked for none."""
+    response = record.get("response")
+    return response if dig(response, "usage") else record.get("sse") or response or without(record, "request")
 
 
 def _as_forwarded(entry: Entry, notes: Document) -> Entry:

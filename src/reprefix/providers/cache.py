@@ -62,6 +62,10 @@ class Cache:
         """The entry of that name, though it be expired or not yet readable."""
         return self._entries.get(name)
 
+    def entries(self, chain: Chain) -> list[Entry | None]:
+        """The `entry` at each position."""
+        return self._entries.get_all(chain.names)
+
     def is_live(self, name: int, now: float) -> bool:
         entry = self._entries.get(name)
         return (

@@ -1,6 +1,6 @@
 """A bounded map that forgets what was stored longest ago."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import repeat
 from typing import Generic, TypeVar
 
@@ -24,6 +24,9 @@ class Recent(Generic[Value]):
     def get(self, key: Hashable) -> Value | None:
         value = self._young.get(key)
         return self._old.get(key) if value is None else value
+
+    def get_all(self, keys: Sequence[Hashable]) -> list[Value | None]:
+        return list(map(self._young.get, keys, map(self._old.get, keys)))
 
     def store(self, keys: Iterable[Hashable], value: Value) -> None:
         if len(self._young) >= self._generation:

@@ -44,6 +44,8 @@ class Rules(msgspec.Struct, frozen=True, eq=False, kw_only=True, forbid_unknown_
     lookback: _Count = 0
     block_tokens: Annotated[int, msgspec.Meta(ge=1)] = 1
     best_effort: bool = False
+    caches_replies: bool = False
+    shares_in_flight: bool = False
     keeps_thinking: bool = True
     binds_thinking: bool = False
     settings: dict[str, Literal["tools", "system", "messages"]] = {}  # what each setting voids, from where
