@@ -30,7 +30,10 @@ LOG2_E = math.log2(math.e)
 
 @kernel
 def multiply(x: Array, panels: Array, bias: Array, ending: int, out: Array, gated: Array) -> None:
-    """`panels` is [columns / WIDTH, depth / 2, WIDTH]. The result goes to `gated` or `out`, by `ending`."""
+    """`panels` is [columns / WIDTH, depth / 2, WIDTH]. The result goes to `gated` or `out`, by `ending`.
+
+    With GATE, an `out` that is not empty is added before the gate.
+    """
     fork(_multiply, (x, panels, bias, ending, out, gated))
 
 
@@ -56,11 +59,11 @@ def _multiply(x: Array, panels: Array, bias: Array, ending: int, out: Array, gat
             for row in range(height):
                 a, b = load(sums, row * WIDTH) + low, load(sums, row * WIDTH + LANES) + high
                 at = ((first + row) * count + panel) * WIDTH
+                if ending != SET and out.size:
+                    a, b = a + load(out, at), b + load(out, at + LANES)
                 if ending == GATE:
                     store(gated, at // 2, a * b / (splat(1.0) + exp2(a * splat(-LOG2_E))))
                     continue
-                if ending == ADD:
-                    a, b = a + load(out, at), b + load(out, at + LANES)
                 store(out, at, a)
                 store(out, at + LANES, b)
 

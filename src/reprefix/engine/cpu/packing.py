@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 
 from reprefix.engine.anatomy import Affine
 from reprefix.engine.backend import ALIGNMENT
-from reprefix.engine.cpu.gate import gate
 from reprefix.engine.cpu.linear import ADD, GATE, SET, multiply, normalize
 from reprefix.engine.cpu.simd import LANES, OPERAND, Array
 from reprefix.engine.cpu.tile import WIDTH
@@ -47,9 +46,9 @@ class Packed:
             if updates:
                 updates.add(x, out)
         elif updates:
-            sums = np.empty((len(x), len(self.bias)), np.float32)
-            self.apply(x, SET, sums)
-            gate(sums, out)
+            added = np.zeros((len(x), len(self.bias)), np.float32)
+            updates.add(x, added)
+            multiply(x, self.panels, self.bias, ending, added, out)
         else:
             multiply(x, self.panels, self.bias, ending, _NO_FLOATS, out)
 
