@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import socket
 import sys
 from contextlib import asynccontextmanager, suppress
@@ -12,6 +13,8 @@ from tempfile import TemporaryDirectory
 import aiohttp
 
 from benchmarks.traffic import CLAUDE
+
+KEY = f"sk-{secrets.token_hex(24)}"  # that LiteLLM admits
 
 
 @asynccontextmanager
@@ -47,7 +50,7 @@ def reprefix(upstream, *options):
 
 @asynccontextmanager
 async def litellm(executable, upstream, rust=False):
-    """With its automatic caching on, and nothing fetched from elsewhere."""
+    """With its automatic caching on, its telemetry off, and nothing fetched from elsewhere."""
     model = {"model": f"anthropic/{CLAUDE}", "api_base": upstream, "api_key": "key"}
     config = {
         "model_list": [{"model_name": CLAUDE, "litellm_params": model}],
@@ -62,6 +65,7 @@ async def litellm(executable, upstream, rust=False):
     )
     environment = {f"LITELLM_LOCAL_{name}": "True" for name in offline}
     environment |= {"LITELLM_RUST": str(int(rust)), "LITELLM_LOG": "ERROR", "HF_HUB_OFFLINE": "1"}
+    environment |= {"LITELLM_TELEMETRY_DISABLED": "true", "LITELLM_MASTER_KEY": KEY}
     with TemporaryDirectory() as folder:
         path = Path(folder, "config.yaml")
         await asyncio.to_thread(path.write_text, json.dumps(config))

@@ -5,24 +5,26 @@ python -m benchmarks.proxy_latency [--data FOLDER] [--litellm EXECUTABLE]
 
 import argparse
 import asyncio
-import json
 import os
 import statistics
 import time
-from contextlib import AsyncExitStack
+from itertools import islice
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from msgspec.json import encode
 
 from benchmarks import gateways, traffic
 from benchmarks.mock import anthropic
 from benchmarks.mock.ledger import Bill
+from benchmarks.mock.rig import path_of
 from benchmarks.mock.server import serving
+from benchmarks.shapes import Shapes
 
 SIZE_BYTES = 130_000
-WARM_UP, TURNS = 20, 200
-HEADERS = {"x-api-key": "key", "anthropic-version": "2023-06-01", "content-type": "application/json"}
+WARM_UP = 20
+HEADERS = {"x-api-key": gateways.KEY, "anthropic-version": "2023-06-01", "content-type": "application/json"}
 
 
 def instant_upstream():
@@ -33,54 +35,81 @@ def instant_upstream():
         return web.json_response(reply)
 
     app = web.Application(client_max_size=2**26)
-    app.router.add_post("/v1/messages", answer)
+    app.router.add_post("/{path:.*}", answer)
     return app
 
 
-def conversations(made, size_bytes):
-    """Airline conversations end to end, each turn from a tenth below the size to a tenth above it."""
+def airline(made):
+    """Recorded conversations end to end, whose messages are short."""
     while True:
-        body = made.agent(1)[-1].body
-        while len(raw := json.dumps(body, separators=(",", ":")).encode()) < 1.1 * size_bytes:
-            if len(raw) < 0.8 * size_bytes:
-                more = made.agent(1)[-1].body["messages"]
-            else:
-                more = made.agent(1)[-1].body["messages"][1:3]
-            body = body | {"messages": body["messages"] + more}
-            if len(raw) > 0.9 * size_bytes:
-                yield raw
+        messages = made.agent(1)[-1].body["messages"]
+        yield from (messages[at : at + 2] for at in range(1, len(messages), 2))
+
+
+def prose(made):
+    """Messages of a kilobyte."""
+    while True:
+        yield made.chats(1, (2, 2), tokens=250)[-1].body["messages"][1:]
+
+
+def conversations(made, turns, size_bytes=SIZE_BYTES):
+    """Each grows by one turn a request, from a tenth below the size to a tenth above it."""
+    while True:
+        body = made.agent(1)[0].body
+        while (size := len(encode(body))) < 1.1 * size_bytes:
+            if size > 0.9 * size_bytes:
+                yield body
+            body = body | {"messages": body["messages"] + next(turns)}
+
+
+def as_older_chat(body):
+    return traffic.as_chat(body) | {"model": "gpt-5.4"}
 
 
 async def seconds(session, url, raw):
     start = time.perf_counter()
-    async with session.post(f"{url}/v1/messages", data=raw, headers=HEADERS) as reply:
+    async with session.post(url, data=raw, headers=HEADERS) as reply:
         assert reply.status == 200, await reply.text()
         await reply.read()
     return time.perf_counter() - start
 
 
+async def added_ms(session, gateway, upstream, bodies):
+    """The median and 99th percentile of a request through the gateway, less the same sent directly."""
+    path, added = path_of(bodies[0]), []
+    for raw in map(encode, bodies):
+        added.append(
+            await seconds(session, gateway + path, raw) - await seconds(session, upstream + path, raw)
+        )
+    percentiles = statistics.quantiles(added[WARM_UP:], n=100)
+    return f"{percentiles[49] * 1e3:.2f} ({percentiles[98] * 1e3:.1f})"
+
+
 async def run(arguments):
-    turns = conversations(traffic.Workloads.from_folder(arguments.data), arguments.bytes)
-    bodies = [next(turns) for _ in range(WARM_UP + TURNS)]
-    print(f"About {len(json.loads(bodies[-1])['messages'])} messages a request\n")
-    print("| Gateway | Added median, ms | Added 99th percentile, ms |\n|---|---|---|")
-    async with AsyncExitStack() as stack:
-        upstream = await stack.enter_async_context(serving(instant_upstream()))
-        session = await stack.enter_async_context(aiohttp.ClientSession())
-        contenders = {
-            "reprefix": gateways.reprefix(upstream),
-            "reprefix --repair": gateways.reprefix(upstream, "--repair"),
-        }
+    made = Shapes.from_folder(arguments.data)
+    shapes = [
+        list(islice(conversations(made, turns(made), arguments.bytes), WARM_UP + arguments.requests))
+        for turns in (prose, airline)
+    ]
+    heads = " | ".join(
+        f"{statistics.median(len(b['messages']) for b in each):.0f} messages" for each in shapes
+    )
+    print(f"| Added ms: median (99th percentile) | {heads} |\n|---|---|---|")
+    async with serving(instant_upstream()) as upstream, aiohttp.ClientSession() as session:
+
+        async def row(name, gateway, convert=lambda body: body):
+            async with gateway as (url, _):
+                cells = [await added_ms(session, url, upstream, list(map(convert, each))) for each in shapes]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+        await row("reprefix", gateways.reprefix(upstream))
+        await row("reprefix --repair", gateways.reprefix(upstream, "--repair"))
+        await row("reprefix, GPT-5.6 Chat", gateways.reprefix(upstream), traffic.as_chat)
+        await row("reprefix, GPT-5.6 Responses", gateways.reprefix(upstream), traffic.as_responses)
+        await row("reprefix, GPT-5.4 Chat", gateways.reprefix(upstream), as_older_chat)
         if arguments.litellm:
-            contenders["LiteLLM"] = gateways.litellm(arguments.litellm, upstream)
-            contenders["LiteLLM, LITELLM_RUST=1"] = gateways.litellm(arguments.litellm, upstream, rust=True)
-        for name, contender in contenders.items():
-            async with contender as (url, _):
-                added = [
-                    await seconds(session, url, raw) - await seconds(session, upstream, raw) for raw in bodies
-                ]
-            percentiles = statistics.quantiles(added[WARM_UP:], n=100)
-            print(f"| {name} | {percentiles[49] * 1e3:.2f} | {percentiles[98] * 1e3:.2f} |", flush=True)
+            await row("LiteLLM", gateways.litellm(arguments.litellm, upstream))
+            await row("LiteLLM, LITELLM_RUST=1", gateways.litellm(arguments.litellm, upstream, rust=True))
 
 
 def main():
@@ -88,6 +117,7 @@ def main():
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("REPREFIX_TEST_DATA", "."), "data"))
     parser.add_argument("--litellm", help="its executable, from an environment of its own")
     parser.add_argument("--bytes", type=int, default=SIZE_BYTES)
+    parser.add_argument("--requests", type=int, default=200)
     asyncio.run(run(parser.parse_args()))
 
 

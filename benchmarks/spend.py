@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import traffic
-from benchmarks.gateways import litellm
+from benchmarks.gateways import KEY, litellm
 from benchmarks.mock import anthropic, openai
 from benchmarks.mock.rig import direct, path_of, proxied
 from benchmarks.shapes import DAY_S, Shapes
@@ -61,7 +61,7 @@ async def measure(name, calls, convert, peer=None):
     theirs = None
     if peer:
         peer.provider.entries.clear()
-        theirs = await peer.play(calls, convert)
+        theirs = await peer.play(calls, convert, KEY)
     error = forecast(calls, convert, "--repair" * repair) / ours - 1
     costs = " | ".join(
         "" if cost is None else f"{cost / plain:.3f}" for cost in (automatic, theirs, ours, floor)

@@ -152,8 +152,5 @@ class Chooser:
 
 def longest_lasting(chain: Chain, cache: Cache, now: float) -> int:
     """The last position with a live entry of the longer lifetime."""
-    for position in reversed(range(len(chain))):
-        entry = cache.entry(chain.names[position])
-        if entry and entry.ttl_s > chain.rules.default.seconds and entry.expires_at >= now:
-            return position
-    return -1
+    default_s, entries = chain.rules.default.seconds, enumerate(cache.entries(chain))
+    return max((at for at, e in entries if e and e.ttl_s > default_s and e.expires_at >= now), default=-1)

@@ -102,7 +102,7 @@ class Reuse:
     def _settle(self, chain: Chain, known: int, now: float) -> list[int]:
         """Credit the prefixes that have now returned, and give the forks among them."""
         forks = []
-        for position, point in enumerate(map(self._points.get, chain.names[:known])):
+        for position, point in enumerate(self._points.get_all(chain.names[:known])):
             if point:
                 for habit in point.habits:
                     habit.see_again(point.weight, now - point.seen_at, chain.rules)
