@@ -1,5 +1,6 @@
 """The fused path. How it cuts up attention is tested anywhere, and the rest where there is a card."""
 
+import re
 import sys
 from itertools import count
 
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 
 from reprefix.engine.batching import PAGE_TOKENS, Batch, Span, pages_for
 from reprefix.engine.cuda.tiling import Tiling
+from reprefix.engine.job import Token
 from tests.engine.test_accuracy import TOLERANCES
-from tests.engine.tiny import FAMILIES, Rig, prompt, save_model, stock_model
+from tests.engine.tiny import FAMILIES, Rig, prompt, save_adapter, save_model, stock_adapted, stock_model
 
 on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -68,6 +70,7 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_serve_batches_that_shrink_and_grow(tiny, family, replays):
     rig = Rig(tiny(family), pages=64, device="cuda")
+    replays.clear()
     rig.run(prompt(900))
     assert len(replays) == 2  # the prompt is too long for a graph
     for wave in range(2):
@@ -90,7 +93,7 @@ def test_padding_writes_to_no_page(tiny, replays):
         backend.logits(Batch.of([Span([1] * 8, 0, [1], sampled=True)]))  # leaves its indices behind
         before = backend.kv.normal_().clone()
         backend.logits(Batch.of([Span([1, 2, 3], 70, [5, 6], True), Span([4, 5], 0, [7], True)]))
-    assert replays[0] is replays[1]
+    assert replays[-2] is replays[-1]
     written = (backend.kv != before).any(dim=(1, 2, 3, 5)).nonzero().tolist()
     assert written == [[6, 6], [6, 7], [6, 8], [7, 0], [7, 1]]
 
@@ -119,6 +122,57 @@ def test_other_heads(tmp_path, family, heads, kv_heads, size):
         rig.add((*prompt(300), index))
     rig.drain()
     assert_right(rig, tmp_path)
+
+
+@on_a_card
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_each_adapter_has_its_own_graphs(tiny, tmp_path, family, replays):
+    named = {str(seed): save_adapter(tmp_path / str(seed), tiny(family), seed) for seed in range(2)}
+    stocks = {name: stock_adapted(tiny(family), folder) for name, folder in named.items()}
+    stocks[None] = stock_model(tiny(family))
+    rig = Rig(tiny(family), adapters=named, device="cuda")
+    for seed, name in enumerate(["0", "1", None, "0"]):
+        replays.clear()
+        tickets = [rig.add(prompt(10, 3 * seed + index), {"adapter": name}) for index in range(3)]
+        rig.drain()
+        assert len(replays) == 3
+        assert max(rig.error(ticket, stocks[name]) for ticket in tickets) < TOLERANCES["cuda", "bfloat16"]
+
+
+@on_a_card
+def test_one_batch_samples_in_every_way(tiny):
+    rig, text = Rig(tiny(), device="cuda"), prompt(40)
+    drawn = {"temperature": 1, "seed": 0, "max_tokens": 30}
+    nucleus, top, penalized, ranked, constrained = (
+        rig.add(text, **drawn, top_p=0.3),
+        rig.add(text, **drawn, top_k=3),
+        rig.add(text, max_tokens=30, presence_penalty=2, repetition_penalty=1.5, logit_bias={7: 1.0}),
+        rig.add(text, **drawn, logprobs=4),
+        rig.add(text, {"grammar": "start: /[a-c]{12}/"}, **drawn),
+    )
+    rig.drain()
+
+    def steps(ticket):
+        assert len(rig.output(ticket)) == 30
+        return zip(rig.rows(ticket), rig.output(ticket), strict=True)
+
+    assert all(row.softmax(0)[row > row[token]].sum() < 0.3 + 1e-4 for row, token in steps(nucleus))
+    assert all((row > row[token]).sum() < 3 for row, token in steps(top))
+    for index, (row, token) in enumerate(steps(penalized)):
+        said = list(set(rig.output(penalized)[:index]))
+        seen = list({*text, *said})
+        row[seen] = torch.where(row[seen] > 0, row[seen] / 1.5, row[seen] * 1.5)
+        row[said] -= 2
+        row[7] += 1
+        assert row[token] > row.max() - 1e-4
+    events = [event for event in rig.events[ranked] if isinstance(event, Token)]
+    for event, (row, token) in zip(events, steps(ranked), strict=True):
+        expected = [row.log_softmax(0)[token].item(), *row.log_softmax(0).topk(4).values.tolist()]
+        assert [it.logprob for it in (event.logprob, *event.alternatives)] == pytest.approx(
+            expected, abs=1e-4
+        )
+    reply = "".join(event.text for event in rig.events[constrained] if isinstance(event, Token))
+    assert re.fullmatch("[a-c]{12}", reply)
 
 
 @on_a_card

@@ -39,13 +39,18 @@ class FusedLayer(nn.Module):
 def _project(x: Tensor, norm: Tensor, epsilon: float, affine: Affine) -> Tensor:
     normed, size = torch.empty_like(x), x.shape[1]
     _normalize[(len(x),)](x, norm, epsilon, normed, size, triton.next_power_of_2(size), num_warps=8)
-    return linear(normed, affine.weight, affine.bias)
+    out = linear(normed, affine.weight, affine.bias)
+    if affine.updates:
+        affine.updates.add(normed, out)
+    return out
 
 
 def _add(x: Tensor, inputs: Tensor, affine: Affine) -> None:
     x.addmm_(inputs, affine.weight.T)
     if affine.bias is not None:
         x += affine.bias
+    if affine.updates:
+        affine.updates.add(inputs, x)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
