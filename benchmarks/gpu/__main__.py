@@ -11,32 +11,26 @@ from tempfile import TemporaryDirectory
 import click
 import torch
 import transformers
-from tokenizers import Tokenizer, models
 
 from benchmarks.gpu.engines import PEER_SETTINGS, ours, peer
 from benchmarks.gpu.limit import Card
+from benchmarks.gpu.model import LLAMA_8B, save_model
 from benchmarks.serving.workloads import HEADLINE, WORKLOADS, Workload
 
-LLAMA_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
+GREEDY = [name for name, workload in WORKLOADS.items() if not workload.options]
+SAMPLINGS = {
+    "greedy": {},
+    "top-p": {"temperature": 0.8, "top_p": 0.9},
+    "top-k": {"temperature": 0.8, "top_k": 40},
+    "penalties": {"repetition_penalty": 1.1, "frequency_penalty": 0.2},
+    "logprobs": {"logprobs": 5},
+    "grammar": {"grammar": 'start: /[a-zA-Z]*/ "the end."'},
 }
 
 
-def save_model(folder: Path, config) -> None:
-    with torch.device("cuda"):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
-
-
-def run(engine, workload: Workload, vocabulary: int, random: Random) -> float:
+def run(engine, workload: Workload, random: Random) -> float:
     """The seconds from the first request to the last reply. A client sends its next turn on each reply."""
-    queue = workload.build(lambda tokens: random.choices(range(vocabulary), k=tokens), random)
+    queue = workload.build(lambda tokens: random.choices(range(LLAMA_8B["vocab_size"]), k=tokens), random)
     pending = {}
 
     def go_on(history, turns):
@@ -59,16 +53,16 @@ def run(engine, workload: Workload, vocabulary: int, random: Random) -> float:
     return time.perf_counter() - start
 
 
-def measure(label: str, opened, names: list[str], vocabulary: int, repeat: int) -> list[float]:
-    """Each workload's best run. One more comes first, in which kernels compile and graphs are captured."""
-    random = Random(0)
-    with opened as engine:
-        runs = [
-            [run(engine, WORKLOADS[name], vocabulary, random) for _ in range(repeat + 1)] for name in names
-        ]
-    best = [min(seconds[1:]) for seconds in runs]
-    row(label, best)
-    return best
+def best(engine, name: str, repeat: int, seed: str = "") -> float:
+    """One more run comes first, in which kernels compile and graphs are captured."""
+    seconds = [run(engine, WORKLOADS[name], Random(f"{name} {seed} {index}")) for index in range(repeat + 1)]
+    return min(seconds[1:])
+
+
+def head(label: str, columns) -> None:
+    click.echo()
+    row(label, columns, "{}")
+    click.echo("|---" * (len(columns) + 1) + "|")
 
 
 def row(label: str, values, form: str = "{:.3f}") -> None:
@@ -76,30 +70,35 @@ def row(label: str, values, form: str = "{:.3f}") -> None:
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--workload", "-w", "names", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(HEADLINE)
-)
-@click.option("--peer", "settings", multiple=True, type=click.Choice(list(PEER_SETTINGS)))
-@click.option("--repeat", default=2, help="Timed runs of each workload.")
+@click.option("--workload", "-w", "names", multiple=True, type=click.Choice(GREEDY), default=list(HEADLINE))
+@click.option("--peer", "settings", multiple=True, type=click.Choice(PEER_SETTINGS), help="Default: all.")
+@click.option("--repeat", default=2, type=click.IntRange(1), help="Timed runs, of which the best counts.")
 def main(names: list[str], settings: list[str], repeat: int) -> None:
     if not torch.cuda.is_available():
         raise click.ClickException("this benchmark needs a CUDA device")
     transformers.logging.disable_progress_bar()
     card, config = Card.measure(), transformers.LlamaConfig(**LLAMA_8B)
-    click.echo(f"{card}; torch {torch.__version__}, transformers {transformers.__version__}\n")
-    row("Seconds", names, "{}")
-    click.echo("|---" * (len(names) + 1) + "|")
+    click.echo(f"{card}; torch {torch.__version__}, transformers {transformers.__version__}")
+    limits, peers = [card.limit(config, WORKLOADS[name]) for name in names], []
     with TemporaryDirectory() as folder:
         save_model(Path(folder), config)
-        own = measure("reprefix", ours(folder), names, config.vocab_size, repeat)
-        peers = [
-            measure(f"Transformers, {name}", peer(folder, name), names, config.vocab_size, repeat)
-            for name in settings or PEER_SETTINGS
-        ]
-    best, limits = torch.tensor(peers).amin(0), [card.limit(config, WORKLOADS[name]) for name in names]
-    row("The card's limit", limits)
-    row("reprefix over the best of Transformers", best / torch.tensor(own), "{:.2f}x")
-    row("The limit over the best of Transformers", best / torch.tensor(limits), "{:.2f}x")
+        with ours(folder) as engine:
+            own = [best(engine, name, repeat) for name in names]
+            head("Seconds, by way of sampling", SAMPLINGS)
+            row(
+                names[0],
+                [best(engine.sampling(**SAMPLINGS[way]), names[0], repeat, way) for way in SAMPLINGS],
+            )
+        head("Seconds", names)
+        row("The card's limit", limits)
+        row("reprefix", own)
+        for setting in settings or PEER_SETTINGS:
+            with peer(folder, setting) as engine:
+                peers.append([best(engine, name, repeat) for name in names])
+            row(f"Transformers, {setting}", peers[-1])
+    fastest = torch.tensor(peers).amin(0)
+    row("reprefix over the best of Transformers", fastest / torch.tensor(own), "{:.2f}x")
+    row("The limit over the best of Transformers", fastest / torch.tensor(limits), "{:.2f}x")
 
 
 if __name__ == "__main__":

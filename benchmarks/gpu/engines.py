@@ -14,7 +14,7 @@ from reprefix.engine.options import EngineOptions
 from reprefix.engine.worker import Worker
 
 CACHE_TOKENS, TOKEN_BYTES = 1 << 17, 1 << 17
-_PATIENCE_S = 600
+_PATIENCE_S = 300
 _SHARING = {"block_size": 32, "max_batch_tokens": 2048, "max_requests_per_batch": 64}
 _GRAPHS = _SHARING | {"use_cuda_graph": True, "q_padding_interval_size": 16, "kv_padding_interval_size": 2048}
 _COMPILED = {"varlen_compile_config": transformers.CompileConfig(mode="default", dynamic=True)}
@@ -27,8 +27,13 @@ PEER_SETTINGS = {
 
 
 class _Ours:
-    def __init__(self, worker):
-        self._worker, self._done = worker, SimpleQueue()
+    def __init__(self, worker, grammar=None, **sampling):
+        self._worker, self._grammar, self._sampling = worker, grammar, {"temperature": 0} | sampling
+        self._done = SimpleQueue()
+
+    def sampling(self, **settings):
+        """The same engine, choosing its tokens another way."""
+        return _Ours(self._worker, **settings)
 
     def submit(self, prompt, count):
         request, reply = object(), []
@@ -39,8 +44,8 @@ class _Ours:
             elif isinstance(event, Finished | Failed):
                 self._done.put((request, reply))
 
-        sampling = Sampling(max_tokens=count, temperature=0, ignore_eos=True)
-        self._worker.submit(Job(tokens=tuple(prompt), sampling=sampling), listen)
+        sampling = Sampling(max_tokens=count, ignore_eos=True, **self._sampling)
+        self._worker.submit(Job(tokens=tuple(prompt), sampling=sampling, grammar=self._grammar), listen)
         return request
 
     def wait(self):
@@ -56,6 +61,8 @@ class _Peer:
 
     def wait(self):
         result = self._manager.get_result(timeout=_PATIENCE_S)
+        if result is None or result.error:
+            raise RuntimeError(f"Transformers gave no reply: {result and result.error}")
         return result.request_id, result.generated_tokens
 
 
@@ -63,7 +70,8 @@ class _Peer:
 def ours(folder):
     _free_memory()
     with closing(Worker(EngineOptions(folder, cache_memory=CACHE_TOKENS * TOKEN_BYTES))) as worker:
-        yield _Ours(worker)
+        yield (engine := _Ours(worker))
+    vars(engine).clear()  # the caller's name for it would keep the card's memory
 
 
 @contextmanager
@@ -82,9 +90,10 @@ def peer(folder, name, device="cuda"):
     )
     manager.start()
     try:
-        yield _Peer(manager)
+        yield (engine := _Peer(manager))
     finally:
         manager.stop(hard_stop=True)
+    vars(engine).clear()
 
 
 @torch.compiler.disable
