@@ -71,6 +71,11 @@ class Soak:
         reply = await self.post("/v1/chat/completions", self.chat_body(stream=True, n=2, temperature=1))
         assert reply.endswith(b"[DONE]\n\n")
 
+    async def crowding(self) -> None:
+        """Its samples outgrow the cache together, so that some are preempted."""
+        body = self.chat_body(n=8, max_tokens=150, ignore_eos=True, temperature=1)
+        assert json.loads(await self.post("/v1/chat/completions", body))["usage"]["completion_tokens"] == 1200
+
     async def anthropic(self) -> None:
         system, question = self.prompt()
         marked = [{"type": "text", "text": system, "cache_control": {"type": "ephemeral"}}]
@@ -128,7 +133,7 @@ class Soak:
     async def run(self, requests: int, clients: int) -> None:
         polite = [self.chat, self.samples_streamed, self.anthropic, self.responses, self.named_cache]
         rude = [self.disconnect, self.slow_reader, self.oversized, self.malformed]
-        kinds = iter(self.dice.choices(polite + rude, k=requests))
+        kinds = iter(self.dice.choices([*(polite + rude) * 50, self.crowding], k=requests))
 
         async def client() -> None:
             for kind in kinds:
@@ -170,6 +175,7 @@ async def soak(server: Served, requests: int, clients: int) -> None:
         print(f"{time.monotonic() - start:.0f} s for {dict(traffic.outcomes)}")
         for name in ("tokens_evicted_total", "preemptions_total"):
             print(f"{name}: {await traffic.gauge(name):,}")
+        assert await traffic.gauge("preemptions_total") or not traffic.outcomes["crowding"]
         print("resident MiB after each quarter:", [size // 2**20 for size in memory])
         assert memory[-1] - memory[0] < MAX_GROWTH_BYTES
         print(f"{await traffic.check_answers()} sampled answers equal cold ones")

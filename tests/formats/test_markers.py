@@ -1,7 +1,7 @@
 import pytest
 
 from reprefix.errors import InvalidInputError
-from reprefix.formats import check_markers, mark
+from reprefix.formats import FORMATS, check_markers, mark
 from reprefix.formats.segments import TTLS
 from tests.formats.bodies import body, identities, parse, text, user
 
@@ -97,3 +97,8 @@ def test_openai_takes_any_number_of_breakpoints_in_any_order():
     request = parse("responses", input=user(*parts))
     check_markers(request)
     assert [marker.ttl_s for marker in request.markers] == [1800, 43200] * 3
+
+
+def test_a_responses_message_of_role_tool_is_marked_as_any_message():
+    request = FORMATS["responses"].parse({"input": [{"role": "tool", "content": "Rain"}]})
+    assert mark(request, {0: 1800})["input"][0]["content"][0]["prompt_cache_breakpoint"]

@@ -101,6 +101,20 @@ def test_a_tool_loop(client, streamed):
     assert second.usage.cache_read_input_tokens >= sum(split(first.usage)) + first.usage.output_tokens - 1
 
 
+def test_the_sdks_tool_runner_goes_on_without_a_thread(client):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """The weather"""
+        asked.append(city)
+        return "Rain"
+
+    asked = []
+    request = ask("What is the weather in Paris?", max_tokens=40, tool_choice={"type": "any"})
+    first, second = client.beta.messages.tool_runner(**request, tools=[get_weather], max_iterations=2)
+    assert asked[0] == first.content[0].input["city"]
+    assert second.usage.cache_read_input_tokens > first.usage.input_tokens
+
+
 def test_a_call_cut_short_is_said_to_be(client):
     reply = client.messages.create(**ask(tools=[WEATHER], tool_choice={"type": "any"}, max_tokens=19))
     assert reply.stop_reason == "max_tokens"

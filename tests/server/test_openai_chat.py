@@ -131,6 +131,12 @@ def test_models(client):
             openai.BadRequestError,
             "thinking",
         ),
+        ({"tools": [{"type": "function", "function": {"name": "a\nb"}}]}, openai.BadRequestError, "letters"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "a", "parameters": {"type": "array"}}}]},
+            openai.BadRequestError,
+            "of type object",
+        ),
         ({"logit_bias": {"999999": 1}}, openai.BadRequestError, "token ids"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},

@@ -73,6 +73,8 @@ def test_a_stored_response_is_its_tenants_alone(server, client):
         with pytest.raises(openai.NotFoundError):
             other.responses.create(**ASK, previous_response_id=stored.id)
     assert client.responses.retrieve(stored.id).output_text == stored.output_text
+    with pytest.raises(openai.BadRequestError, match="stream"):
+        client.responses.retrieve(stored.id, stream=True)
     client.responses.delete(stored.id)
     for gone in (stored, unstored):
         with pytest.raises(openai.NotFoundError):

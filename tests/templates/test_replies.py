@@ -195,3 +195,10 @@ def test_only_a_strict_tool_fails_for_a_keyword_that_cannot_be_enforced(family):
     model.matcher(model.template.render(asking(tools=(tool,))))
     with pytest.raises(AssertionError, match="uniqueItems"):
         model.matcher(model.template.render(asking(tools=(replace(tool, strict=True),))))
+
+
+def test_narrowing_leaves_a_narrow_range_its_numbers():
+    rendered = real(SMOL).template.render(
+        asking(schema={"type": "number", "minimum": 0.1234567, "maximum": 0.1234569})
+    )
+    assert real(SMOL).allows(rendered, "0.1234568")

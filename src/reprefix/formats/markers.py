@@ -49,7 +49,7 @@ def _mark(request: Request, body: Document, segment: Segment, style: MarkerStyle
     if style == "cachePoint":
         blocks, after = get(body, at[:-1]), int(at[-1]) + 1
         return put(body, at[:-1], [*blocks[:after], {style: marker}, *blocks[after:]])
-    if request.format == "responses" and segment.kind == "tool_result":
+    if request.format == "responses" and segment.kind == "tool_result" and "content" not in at:
         output = segment.value["output"]
         at = (*at, "output", len(output) - 1) if isinstance(output, list) else (*at, "output")
     target = get(body, at)

@@ -5,6 +5,7 @@ import asyncio
 from reprefix.chat.generation import Generation
 from reprefix.chat.reply import Began
 from reprefix.chat.request import Document
+from reprefix.errors import UnsupportedError
 from reprefix.formats import decode, encode
 from reprefix.formats.serving import Reply
 from reprefix.server.exchange import Exchange
@@ -65,6 +66,10 @@ class Generating:
         await exchange.answer(exchange.api.count_reply(await exchange.read(measure)))
 
     async def get_response(self, exchange: Exchange) -> None:
+        if exchange.request.query.get("stream") == "true":
+            raise UnsupportedError(
+                "stream: replaying a stored response is not supported by this server", "stream"
+            )
         stored = self._service.history.get(exchange.tenant, exchange.request.match_info["id"])
         await exchange.answer(decode(stored.response))
 

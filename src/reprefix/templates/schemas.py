@@ -61,7 +61,7 @@ def _bound_scalar(part: Schema, characters: int) -> None:
         part.setdefault("maxLength", _least(part, "minLength") + characters)
     limits = [value for keyword, value in part.items() if keyword.lower().endswith(("minimum", "maximum"))]
     if all(isinstance(limit, int | float) and (limit == 0 or 1e-3 < abs(limit) < 1e9) for limit in limits):
-        if "number" in _kinds(part):
+        if "number" in _kinds(part) and all(round(limit, 5) == limit for limit in limits):
             part.setdefault("multipleOf", 0.000001)
         if "number" in _kinds(part) or "integer" in _kinds(part):
             part.setdefault("minimum", -_LARGEST)

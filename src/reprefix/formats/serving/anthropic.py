@@ -54,6 +54,7 @@ def read(body: Document, url: str) -> Generation:
 
 def read_count(body: Document, url: str) -> Generation:
     fields, marks = Fields(body), read_marks("anthropic", body)
+    fields.only("thread")
     if not fields.need("messages", list):
         raise fields.invalid("messages", "at least one message is required")
     turns = tuple(into_turns(_parts(fields, marks)))

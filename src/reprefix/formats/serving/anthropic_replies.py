@@ -24,7 +24,9 @@ def count_reply(tokens: int) -> Document:
 
 def error(status: int, message: str, path: str | None = None, code: str | None = None) -> Document:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": None}
+    # At this code, the SDK's tool runner goes on with whole conversations.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if path == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}, "request_id": None}
 
 
 def _event(kind: str, **fields: Any) -> bytes:

@@ -1,5 +1,6 @@
 """The parts of a request that every API has, under different names."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -19,6 +20,7 @@ Marks = Mapping[Location, int]
 
 ANY_OBJECT: Document = {"type": "object"}
 
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 _NUMBERS: Mapping[str, type] = {
     "max_tokens": int,
     "temperature": float,
@@ -57,8 +59,10 @@ def read_sampling(fields: Fields, names: Mapping[str, str], **given: Any) -> Sam
 
 
 def read_tool(fields: Fields, schema: Document | None, ttl_s: int | None = None) -> Tool:
-    if not (name := fields.need("name", str)):
-        raise fields.invalid("name", "must not be empty")
+    if not _TOOL_NAME.fullmatch(name := fields.need("name", str)):
+        raise fields.invalid("name", "must be 1 to 128 letters, digits or any of _ - . : /")
+    if schema and schema.get("type", "object") != "object":
+        raise invalid(fields.at, "a tool's schema must be of type object")
     if fields.get("defer_loading", bool):
         raise fields.unsupported("defer_loading", "deferred loading of tools")
     return Tool(

@@ -91,7 +91,8 @@ class Fields:
     def only(self, name: str, *values: Any) -> None:
         """Take a field only at the values that ask for nothing."""
         if name in self and self.any(name) not in values:
-            raise self.unsupported(name, f"any value but {json.dumps(values[0])}" if values else "this field")
+            taken = " or ".join(map(json.dumps, values))
+            raise self.unsupported(name, f"any value but {taken}" if values else "this field")
 
     def finish(self, *harmless: str) -> None:
         """Refuse any field that nobody asked for, apart from those that cannot change the reply."""
