@@ -54,7 +54,7 @@ def _show(as_json: bool, document: dict[str, Any], lines: Iterable[str]) -> None
 
 
 def _skip_garbage_collection() -> None:
-    """Walking the price list's objects, as they load and again at exit, takes a quarter of the run."""
+    """Walking a large library's objects, as they load and again at exit, takes a quarter of a short run."""
     gc.disable()
     click.get_current_context().call_on_close(gc.enable)
     atexit.register(gc.freeze)
@@ -90,6 +90,7 @@ def memory(
 ) -> None:
     """KV memory for MODEL: a name on the Hugging Face hub, a folder or a config.json."""
     if model and not (layers or kv_heads or head_dim):
+        _skip_garbage_collection()
         from reprefix.plan.config import read_shape
 
         shape = read_shape(model)

@@ -10,7 +10,6 @@ from reprefix.formats.documents import dig
 from reprefix.placement.prewarm import is_prewarm
 from reprefix.prefix import digest
 from reprefix.providers import Rules
-from reprefix.providers.outline import outline
 from reprefix.proxy.upstream import Call
 from reprefix.web.gate import ANONYMOUS
 from reprefix.web.limits import decode_document
@@ -102,10 +101,10 @@ def _has_own_salt(call: Call) -> bool:
 
 
 def _lifetime_s(call: Call, rules: Rules) -> float:
-    """From the body as it is sent, because the markers that we placed count too."""
-    assert call.request and isinstance(call.body, bytes)
-    sent = outline(formats.FORMATS[call.request.format].parse(decode_document(call.body)), rules)
-    return max([sent.ttl_s, *(ttl_s for _, ttl_s in sent.markers)])
+    """From the bytes that are sent, where our own markers are too. In a text, the quotes would be escaped."""
+    assert isinstance(call.body, bytes)
+    asked = (each for each in rules.lifetimes[1:] if f'"{each.name}"'.encode() in call.body)
+    return max(each.seconds for each in (rules.default, *asked))
 
 
 def _state_named(call: Call) -> bytes | None:

@@ -88,7 +88,7 @@ def share_placement(placer: Placer, feed: Feed, pings: Schedule[Any] | None = No
 
     def publish(chain: Chain, markers: Markers, sent_at: float) -> None:
         if chain.rules.provider == "self-hosted":
-            return  # nothing is placed, and its small blocks would fill Redis
+            return  # nothing is placed for an engine
         last_sent.store(chain.names, sent_at)
         placed = _Placed(chain.outline, encoder.encode(chain.rules), chain.scope, dict(markers), sent_at)
         feed.publish("placement", encoder.encode(placed))
