@@ -62,10 +62,6 @@ def conversations(made, turns, size_bytes=SIZE_BYTES):
             body = body | {"messages": body["messages"] + next(turns)}
 
 
-def as_older_chat(body):
-    return traffic.as_chat(body) | {"model": "gpt-5.4"}
-
-
 async def seconds(session, url, raw):
     start = time.perf_counter()
     async with session.post(url, data=raw, headers=HEADERS) as reply:
@@ -106,7 +102,7 @@ async def run(arguments):
         await row("reprefix --repair", gateways.reprefix(upstream, "--repair"))
         await row("reprefix, GPT-5.6 Chat", gateways.reprefix(upstream), traffic.as_chat)
         await row("reprefix, GPT-5.6 Responses", gateways.reprefix(upstream), traffic.as_responses)
-        await row("reprefix, GPT-5.4 Chat", gateways.reprefix(upstream), as_older_chat)
+        await row("reprefix, GPT-5.4 Chat", gateways.reprefix(upstream), traffic.as_older_chat)
         if arguments.litellm:
             await row("LiteLLM", gateways.litellm(arguments.litellm, upstream))
             await row("LiteLLM, LITELLM_RUST=1", gateways.litellm(arguments.litellm, upstream, rust=True))

@@ -86,7 +86,7 @@ class Soak:
         """One of many prompts, in any of three APIs, with a conversation that is new."""
         turns = [
             {"role": role, "content": [traffic.text(f"{self.pick.getrandbits(64):x}")]}
-            for role in ("user", "assistant") * self.pick.randrange(8)
+            for role in ("user", "assistant") * self.pick.randrange(10)
         ]
         body = traffic.request(traffic.text("Why?"), system=f"{self.pick.randrange(2000)} {FILLER}")
         return self.pick.choice(CONVERSIONS)(body | {"messages": turns + body["messages"]})
@@ -221,7 +221,7 @@ async def streams(seed, requests=1000):
 
 async def memory(seed, requests=100_000):
     """Every request is new, so the state fills to its bounds and must then stay there."""
-    async with soaking(seed, "--repair") as soak:
+    async with soaking(seed) as soak:
         sizes = [await soak.megabytes()]
         for _ in range(10):
             await in_parallel(requests // 10, soak.whole)

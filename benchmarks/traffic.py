@@ -190,6 +190,10 @@ def as_chat(body):
     return {"model": GPT, **({"tools": tools} if tools else {}), "messages": messages}
 
 
+def as_older_chat(body):
+    return as_chat(body) | {"model": "gpt-5.4"}
+
+
 def as_responses(body):
     """The same request for OpenAI's Responses API."""
     items = []

@@ -205,3 +205,12 @@ async def test_the_log_has_the_clients_request_what_we_changed_and_no_key(tmp_pa
     assert record["request"] == ask() and record["response"]["usage"]["cache_creation_input_tokens"]
     assert record["proxy"] == {"markers": {"system": "5m", "messages[0].content[0]": "5m"}}
     assert "secret" not in path.read_text()
+
+
+async def test_the_log_has_a_long_conversation_whole_on_one_line(tmp_path):
+    calls = conversation([1] * 10)
+    with closing(Log(path := tmp_path / "log.jsonl")) as log:
+        async with scripted(log=log) as rig:
+            for call in calls:
+                await rig.send(json.dumps(call.body, indent=2).encode())
+    assert [json.loads(line)["request"] for line in path.read_text().splitlines()] == [c.body for c in calls]

@@ -157,10 +157,7 @@ class _Run:
         readable_at = next(filter(None, map(self._readable_at.get, reversed(chain.finest[0]))), now)
         if (resume_at := min(readable_at, call.start + DEFAULT_WAIT_S)) > now:
             return self._at(resume_at, lambda: self._send(request, chain, call, resume_at))
-        try:
-            placement = self._placer.place(request, chain, str(call.scope), now)
-        except InvalidInputError:
-            placement = Placement(request.body, chain, chain.markers)
+        placement = self._placer.place(request, chain, str(call.scope), now)
         claimed = [name for name in self._placer.cold_writes(placement, now) if name not in self._readable_at]
         self._readable_at.update(dict.fromkeys(claimed, now + call.ttft_s))
         self._charge(call, placement, now)

@@ -8,7 +8,7 @@ from reprefix.providers import Chain
 from reprefix.providers.recent import Recent
 
 MAX_SHARDS = 256
-_HEAD_BYTES = 1024  # the provider routes by about this much of the prompt, so our key splits nothing more
+HEAD_BYTES = 1024  # the provider routes by about this much of the prompt, so our key splits nothing more
 _ROOM = 2 / 3  # a shard takes newcomers up to this share of its limit; the rest is for its conversations
 
 
@@ -21,7 +21,7 @@ class Keys:
         """One key for each opening of a prompt, and more as it gets hot. A conversation keeps its own."""
         head = b""
         for segment in request.segments:
-            if len(head := head + segment.identity[: _HEAD_BYTES - len(head)]) == _HEAD_BYTES:
+            if len(head := head + segment.identity[: HEAD_BYTES - len(head)]) == HEAD_BYTES:
                 break
         stem = f"reprefix-{digest(tenant=tenant, head=head).hex()[:16]}"
         limit = chain.rules.overflow_per_minute

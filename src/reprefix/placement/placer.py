@@ -1,24 +1,21 @@
 """The placement policy, as the proxy and the forecast both run it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Any
 
 from msgspec.structs import replace
 
-from reprefix import formats
 from reprefix.chat.request import Document, Request
 from reprefix.formats.documents import dig
-from reprefix.formats.segments import TTLS
 from reprefix.placement.allowance import Allowance
 from reprefix.placement.keys import Keys
 from reprefix.placement.markers import Chooser, Terms, longest_lasting
 from reprefix.placement.prewarm import is_prewarm
 from reprefix.placement.reuse import Hope, Reuse, Stake
-from reprefix.providers import Cache, Chain, Markers
+from reprefix.providers import Cache, Chain, Lifetime, Markers
 from reprefix.providers.cache import breakpoints
 from reprefix.providers.recent import Recent
 
@@ -30,11 +27,11 @@ Listener = Callable[[Chain, Markers, float], None]
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    body: Document  # the request's own, if nothing is to change
     chain: Chain
     markers: Markers  # the client's and ours
     stakes: Sequence[Stake] = ()
-    changes: dict[str, Any] = field(default_factory=dict)  # as the log gives them
+    added: Mapping[int, Lifetime] = field(default_factory=dict)
+    fields: Document = field(default_factory=dict)  # to set at the top of the body
     hit: int = -1  # the position that its markers should read
 
 
@@ -52,7 +49,7 @@ class Placer:
     def place(self, request: Request, chain: Chain, tenant: str, now: float) -> Placement:
         """Decide for a request that is about to leave, and learn from it."""
         rules = chain.rules
-        untouched = Placement(request.body, chain, chain.markers)
+        untouched = Placement(chain, chain.markers)
         # Of a prompt that continues stored state we see only the tail; a client's own ping is not reuse.
         if not len(chain) or chain.outline.stored_state or is_prewarm(request):
             return untouched
@@ -61,8 +58,9 @@ class Placer:
         takes_key = rules.key == "routes" and isfinite(rules.overflow_per_minute)
         takes_key &= request.format in ("chat", "responses") and "prompt_cache_key" not in request.settings
         if takes_key and chain.total >= rules.minimum_tokens:
-            changes = {"prompt_cache_key": self._keys.choose(request, chain, tenant, now)}
-            return Placement(request.body | changes, chain, {}, changes=changes)
+            return Placement(
+                chain, {}, fields={"prompt_cache_key": self._keys.choose(request, chain, tenant, now)}
+            )
         return untouched
 
     def cold_writes(self, placement: Placement, now: float) -> list[int]:
@@ -102,7 +100,7 @@ class Placer:
         stakes = self._take_unanswered(chain) or self._reuse.see(chain, now, hope)
         opted_out = options.get("mode") == "explicit" and not request.markers
         if not stakes or opted_out:
-            return Placement(request.body, chain, chain.markers)
+            return Placement(chain, chain.markers)
         asked = dict.fromkeys(automatic if options.keys() & {"mode", "ttl"} else (), chain.outline.ttl_s)
         rules = chain.rules
         longest = rules.default if request.format == "chat" else rules.longest
@@ -111,20 +109,12 @@ class Placer:
         written = {*choice.added, *(automatic if choice.automatic else ())}
         self._allowance.spend(tenant, _bets(chain, stakes, written, max((hit, *terms.fixed))))
 
-        style = formats.FORMATS[request.format].marker_style
-        assert style
-        body = formats.mark(request, {at: TTLS[style][each.name] for at, each in choice.added.items()})
-        changes: dict[str, Any] = {}
-        if choice.added:
-            changes["markers"] = {
-                request.segments[at].path: choice.added[at].name for at in sorted(choice.added)
-            }
+        fields = {}
         if automatic and not choice.automatic:
-            changes["mode"] = "explicit"
-            body = body | {"prompt_cache_options": options | {"mode": "explicit"}}
+            fields["prompt_cache_options"] = options | {"mode": "explicit"}
             chain = in_explicit_mode(chain)
         markers = chain.markers | {at: lifetime.seconds for at, lifetime in choice.added.items()}
-        return Placement(body, chain, markers, stakes, changes, hit)
+        return Placement(chain, markers, stakes, choice.added, fields, hit)
 
     def _take_unanswered(self, chain: Chain) -> Sequence[Stake] | None:
         if stakes := self._unanswered.get(chain.names[-1]):

@@ -5,9 +5,10 @@ from datetime import UTC, datetime
 from prometheus_client import Counter, Gauge, Histogram
 from yarl import URL
 
+from reprefix import formats
 from reprefix.chat.usage import Receipt
 from reprefix.logs.record import TEMPLATE_HEADER, VERSION, Log, Record
-from reprefix.providers import Price, find_price
+from reprefix.providers import Price, find_price, tier_of
 from reprefix.proxy.exchange import Exchange
 from reprefix.web.metrics import LATENCY_BUCKETS_S, new_registry
 
@@ -87,11 +88,14 @@ class Accounts:
         if self.log is None:
             return
         call, reading = exchange.call, exchange.reading
+        request = call.request and call.request.body
+        if exchange.abridged and exchange.abridged.middle and isinstance(call.body, bytes):
+            request = formats.decode(call.body)
         record = Record(
             reprefix=VERSION,
             time=datetime.fromtimestamp(exchange.started_at, UTC),
             url=exchange.url,
-            request=call.request.body if call.request else None,
+            request=request,
             status=exchange.status,
             response=reading and reading.document,
             sse=reading.sse if reading else None,
@@ -127,5 +131,5 @@ def price_of(exchange: Exchange, receipt: Receipt) -> Price | None:
         host=URL(exchange.url).host or "",
         at=exchange.started_at,
         prompt_tokens=receipt.usage.prompt if receipt.usage else 0,
-        tier="us" if receipt.inference_geo == "us" else receipt.service_tier,
+        tier=tier_of(receipt),
     )

@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import ClientResponse
 
 from reprefix.providers import Rules
+from reprefix.proxy.abridging import Abridged
 from reprefix.proxy.reading import Reading
 from reprefix.proxy.upstream import Call
 
@@ -19,6 +20,7 @@ class Exchange:
     url: str = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
     is_metered: bool = False  # it sends a prompt to be computed
+    abridged: Abridged | None = None  # if set, `call.request` may lack the middle of its conversation
     rules: Rules | None = None
     notes: dict[str, Any] = field(default_factory=dict)  # what we changed or decided
     expects_hit: bool = False  # by the rules, from a marker of ours

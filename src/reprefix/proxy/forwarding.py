@@ -20,9 +20,9 @@ from reprefix.proxy.keepwarm import KeepWarm
 from reprefix.proxy.patching import Patch, Patcher, failing_open
 from reprefix.proxy.reading import Reading, readable_codings
 from reprefix.proxy.relay import UPSTREAM_ERRORS, read_refusal, relay
-from reprefix.proxy.upstream import Call, Upstream, end_to_end, failure_of
+from reprefix.proxy.upstream import Call, Origin, Upstream, Vendors, end_to_end, failure_of
 from reprefix.web.gate import credentials
-from reprefix.web.limits import MAX_PUNCTUATION, decode_document, read_body
+from reprefix.web.limits import read_body
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,11 @@ class Proxy:
         self._rulebook = Rulebook(options.rules_file)
         self.rules_for("")  # an unknown provider is refused now, not on the first request
         self._hold_back = HoldBack(options.hold_back_s)
-        self._patcher = Patcher(options.repair, options.shares_state)
+        # Repairs, pings and a fleet's routing read whole prompts.
+        reads_all = (
+            options.repair or options.keep_warm_usd_per_day or not isinstance(upstream, Origin | Vendors)
+        )
+        self._patcher = Patcher(options.repair, options.shares_state, abridge=not reads_all)
         self.placer = self._patcher.placer
         self.accounts = Accounts(log)
         self.keep_warm: KeepWarm | None = None
@@ -100,9 +104,7 @@ class Proxy:
         if "accept-encoding" in headers:
             headers["Accept-Encoding"] = readable_codings(headers["accept-encoding"])
         with failing_open(exchange):
-            # A small body cannot take much memory, and one nested too deeply for us fails open.
-            decode = decode_document if len(body) > MAX_PUNCTUATION else formats.decode
-            request = api.parse(decode(body), client.path)
+            request = self._patcher.read(exchange, api, body, client.path)
             exchange.rules = self.rules_for(request.model)
         exchange.call, exchange.is_metered = replace(call, body=body, request=request), True
         return exchange

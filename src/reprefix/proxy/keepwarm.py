@@ -54,7 +54,15 @@ class KeepWarm:
         for name in _OF_ONE_REQUEST:
             headers.popall(name, None)
         call = replace(origin.call, headers=headers, body=formats.encode(ping.body), request=ping)
-        return Exchange(call, self._clock(), origin.url, origin.secrets, True, origin.rules, {"ping": True})
+        return Exchange(
+            call,
+            self._clock(),
+            origin.url,
+            origin.secrets,
+            is_metered=True,
+            rules=origin.rules,
+            notes={"ping": True},
+        )
 
     async def _ping_within_budget(self, watch: Watch[Exchange], exchange: Exchange, price: Price) -> None:
         reserved, started_at = worst_cost(watch, price), exchange.started_at

@@ -9,14 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reprefix import formats
-from reprefix.chat.request import Request
+from reprefix.chat.request import Document, Request
 from reprefix.errors import ReprefixError
+from reprefix.formats.documents import dig
+from reprefix.formats.segments import TTLS
 from reprefix.placement.placer import Placement, Placer
 from reprefix.placement.repair import Repairer
 from reprefix.providers import Chain
+from reprefix.proxy.abridging import Abridged, Abridger
 from reprefix.proxy.exchange import Exchange
 from reprefix.proxy.pauses import Pauses
 from reprefix.proxy.upstream import Call
+from reprefix.web.limits import MAX_PUNCTUATION, decode_document
 
 _BODY_SIGNATURES = ("content-digest", "content-md5", "digest", "x-amz-content-sha256", "x-amz-date")
 
@@ -33,7 +37,7 @@ _OF_OUR_PATCH = re.compile(
 class Draft:
     """A request, after any repairs, before its markers."""
 
-    request: Request
+    abridged: Abridged
     chain: Chain
     repairs: Sequence[str]
 
@@ -52,11 +56,21 @@ class Patch:
 
 
 class Patcher:
-    def __init__(self, repair: bool, portable: bool) -> None:
+    def __init__(self, repair: bool, portable: bool, abridge: bool) -> None:
         self.placer = Placer()
         self.pauses = Pauses()
+        self.abridger = Abridger() if abridge else None
         self._repairer = Repairer() if repair else None
         self._portable = portable
+
+    def read(self, exchange: Exchange, api: formats.Format, body: bytes, path: str) -> Request:
+        """The request in a body, perhaps abridged. One nested too deeply for us raises InvalidInputError."""
+        if len(body) > MAX_PUNCTUATION:  # a smaller body cannot take much memory
+            return api.parse(decode_document(body), path)
+        if self.abridger is None:
+            return api.parse(formats.decode(body), path)
+        exchange.abridged = self.abridger.read(api, body, path, exchange.call.tenant)
+        return exchange.abridged.request
 
     def draft(self, exchange: Exchange) -> Draft | None:
         call, rules = exchange.call, exchange.rules
@@ -66,33 +80,57 @@ class Patcher:
             exchange.notes["paused"] = True
             return None
         with failing_open(exchange):
-            request, repairs = call.request, list[str]()
+            abridged, repairs = exchange.abridged or Abridged(call.request), list[str]()
             if self._repairer:
-                request, repairs = self._repairer.repair(request, rules, call.tenant)
-            return Draft(request, Chain.of(request, rules, (call.tenant,), portable=self._portable), repairs)
+                request, repairs = self._repairer.repair(call.request, rules, call.tenant)
+                abridged = Abridged(request)
+            chain = abridged.widened(
+                Chain.of(abridged.request, rules, (call.tenant,), portable=self._portable)
+            )
+            if self.abridger:
+                self.abridger.remember(abridged, chain)
+            return Draft(abridged, chain, repairs)
         return None
 
     def patch(self, exchange: Exchange, draft: Draft, now: float) -> Patch | None:
-        call, request = exchange.call, draft.request
+        call, abridged = exchange.call, draft.abridged
+        request = abridged.request
         with failing_open(exchange):
             placement = self.placer.place(request, draft.chain, call.tenant, now)
-            changes = placement.changes | ({"repairs": draft.repairs} if draft.repairs else {})
-            if changes:
-                _check_markers(request, placement)
-                call = replace(call, body=formats.encode(placement.body), request=request)
-            exchange.expects_hit = placement.hit >= 0 and "markers" in changes
+            abridged.show(placement.added)
+            if changes := _changes(draft, placement):
+                body = abridged.whole(_patched(abridged, placement))
+                call = replace(call, body=formats.encode(body), request=request)
+            exchange.expects_hit = placement.hit >= 0 and bool(placement.added)
             return Patch(call, request, placement, changes, self.placer.cold_writes(placement, now))
         return None
 
 
-def _check_markers(request: Request, placement: Placement) -> None:
-    """Validate the patched document. Only its marked messages are read again: the rest cannot matter."""
-    body, field = placement.body, "input" if request.format == "responses" else "messages"
-    if isinstance(request.body.get(field), list):
-        positions = {*placement.markers, *(marker.segment for marker in request.markers)}
+def _changes(draft: Draft, placement: Placement) -> dict[str, Any]:
+    """As the log gives them."""
+    changes = {
+        "markers": {draft.abridged.path(at): placement.added[at].name for at in sorted(placement.added)},
+        "mode": dig(placement.fields, "prompt_cache_options", "mode"),
+        "prompt_cache_key": placement.fields.get("prompt_cache_key"),
+        "repairs": draft.repairs,
+    }
+    return {name: change for name, change in changes.items() if change}
+
+
+def _patched(abridged: Abridged, placement: Placement) -> Document:
+    """Raises InvalidInputError if the provider would refuse its markers."""
+    request = abridged.request
+    api = formats.FORMATS[request.format]
+    lifetimes = TTLS[api.marker_style] if api.marker_style else {}
+    added = {abridged.index(at): lifetimes[lifetime.name] for at, lifetime in placement.added.items()}
+    body = checked = formats.mark(request, added) | placement.fields
+    # Only the marked messages are read again, since the rest cannot matter.
+    if isinstance(request.body.get(field := "input" if api.name == "responses" else "messages"), list):
+        positions = {*added, *(marker.segment for marker in request.markers)}
         marked = {index for at in positions if (index := request.segments[at].message) is not None}
-        body = body | {field: [body[field][index] for index in sorted(marked)]}
-    formats.check_markers(formats.FORMATS[request.format].parse(body))
+        checked = body | {field: [body[field][index] for index in sorted(marked)]}
+    formats.check_markers(api.parse(checked))
+    return body
 
 
 @contextmanager
