@@ -3,17 +3,29 @@
 import re
 import sys
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from reprefix.engine.batching import PAGE_TOKENS, Batch, Span, pages_for
 from reprefix.engine.cuda.tiling import Tiling
 from reprefix.engine.job import Token
 from tests.engine.test_accuracy import TOLERANCES
-from tests.engine.tiny import FAMILIES, Rig, prompt, save_adapter, save_model, stock_adapted, stock_model
+from tests.engine.tiny import (
+    FAMILIES,
+    VOCABULARY,
+    Rig,
+    prompt,
+    save_adapter,
+    save_model,
+    stock_adapted,
+    stock_model,
+)
 
 on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -52,6 +64,24 @@ def test_a_shared_prefix_is_read_once():
     spans = [Span([0], 30 * PAGE_TOKENS, [*range(30), 30 + own], sampled=True) for own in range(16)]
     tiles = Tiling.of(Batch.of(spans), tile_rows=16, wanted=33).tiles
     assert (tiles[:, 3] - tiles[:, 2]).sum() == 30 + 16
+
+
+class OnTheDeviceAlone(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        assert all(tensor.is_meta for tensor in tensors), operator
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_forward_pass_neither_reads_from_the_device_nor_copies_to_it(tiny, family):
+    """A graph can hold neither. Reading fails on the meta device, whose tensors have no values."""
+    network = Rig(tiny(family), device="cpu", dtype="float32").core.backend.network.to("meta")
+    indices = torch.arange(5, device="meta")
+    step = SimpleNamespace(attend=lambda layer, query, *_: query)
+    with torch.inference_mode(), OnTheDeviceAlone():
+        logits = network(network.embed(indices), indices, indices[:2], step)
+    assert logits.shape == (2, VOCABULARY)
 
 
 def assert_right(rig, folder):

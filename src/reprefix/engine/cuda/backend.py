@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 
 from reprefix.engine.anatomy import dissect
 from reprefix.engine.backend import Backend
@@ -12,6 +13,7 @@ from reprefix.engine.cuda.step import Room, TiledStep
 from reprefix.engine.cuda.tiling import Tiling
 from reprefix.engine.network import Network, Shape, Step
 from reprefix.engine.scheduler import MAX_RUNNING
+from reprefix.errors import ModelError
 
 # Beyond these, the card takes longer over a kernel than Python does to launch the next.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 769, 64))
@@ -46,9 +48,16 @@ class FusedBackend(Backend):
     def allocate(self, pages: int) -> None:
         super().allocate(pages)
         batch = Batch.of([Span([0], 0, [0], sampled=True)])  # no request holds a page yet
-        with torch.cuda.device(self.device):
-            for room in reversed(self._rooms):  # the largest first, so that the others fit in its memory
-                self._replay(room, batch, self._tile(batch))
+        try:
+            with torch.cuda.device(self.device):
+                for room in reversed(self._rooms):  # the largest first, so that the others fit in its memory
+                    self._replay(room, batch, self._tile(batch))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TritonError) as error:
+            raise ModelError(
+                f"the fused path does not run on {self.device}; the dtype float32 does without it: {error}"
+            ) from error
 
     def logits(self, batch: Batch) -> Tensor:
         with torch.cuda.device(self.device):
