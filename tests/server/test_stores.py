@@ -92,3 +92,13 @@ def test_history_forgets_the_least_recently_used():
         assert history.get("t", "a") is stored
     with pytest.raises(RefusedError):
         history.get("t", "b")
+
+
+def test_a_tenant_that_floods_the_history_loses_only_its_own():
+    stored = Stored((Turn("user", (Text("x" * 1000),)),), b"{}")
+    history = History(max_bytes=4 * stored.size)
+    history.add("quiet", "a", stored)
+    for name in "abcdefgh":
+        history.add("loud", name, stored)
+    history.add("loud", "huge", Stored(stored.turns * 9, b"{}"))
+    assert history.get("quiet", "a") is stored

@@ -30,7 +30,7 @@ def _plain(value: Any) -> Any:
 
 
 def _dump(value: Any) -> Any:
-    if hasattr(value, "model_json_schema") and isinstance(value, type):
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
         return value.model_json_schema()
     if hasattr(value, "model_dump"):
         return value.model_dump(exclude_none=True)

@@ -1,6 +1,6 @@
 """Responses kept in memory, for `previous_response_id`."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, fields
 from sys import getsizeof
 from threading import Lock
@@ -27,32 +27,42 @@ def _size(part: Part) -> int:
 
 
 class History:
-    """The least recently used go first. Any thread may call it."""
+    """When full, the tenant that holds most loses its least recently used. Any thread may call it."""
 
     def __init__(self, max_bytes: int = MAX_HISTORY_BYTES) -> None:
-        self._entries: OrderedDict[tuple[str, str], tuple[Stored, int]] = OrderedDict()
+        self._entries: dict[str, OrderedDict[str, tuple[Stored, int]]] = {}
+        self._held_bytes: Counter[str] = Counter()
         self._free_bytes = max_bytes
         self._lock = Lock()
 
     def add(self, tenant: str, name: str, stored: Stored) -> None:
         size = stored.size
         with self._lock:
-            self._entries[tenant, name] = stored, size
+            self._entries.setdefault(tenant, OrderedDict())[name] = stored, size
+            self._held_bytes[tenant] += size
             self._free_bytes -= size
             while self._free_bytes < 0:
-                self._free_bytes += self._entries.popitem(last=False)[1][1]
+                [(largest, _)] = self._held_bytes.most_common(1)
+                self._drop(largest, next(iter(self._entries[largest])))
 
     def get(self, tenant: str, name: str) -> Stored:
         with self._lock:
             self._require(tenant, name)
-            self._entries.move_to_end((tenant, name))
-            return self._entries[tenant, name][0]
+            self._entries[tenant].move_to_end(name)
+            return self._entries[tenant][name][0]
 
     def remove(self, tenant: str, name: str) -> None:
         with self._lock:
             self._require(tenant, name)
-            self._free_bytes += self._entries.pop((tenant, name))[1]
+            self._drop(tenant, name)
 
     def _require(self, tenant: str, name: str) -> None:
-        if (tenant, name) not in self._entries:
+        if name not in self._entries.get(tenant, ()):
             raise RefusedError(404, f"the response {name[:200]!r} is not stored, or no longer")
+
+    def _drop(self, tenant: str, name: str) -> None:
+        _, size = self._entries[tenant].pop(name)
+        self._held_bytes[tenant] -= size
+        self._free_bytes += size
+        if not self._entries[tenant]:
+            del self._entries[tenant], self._held_bytes[tenant]

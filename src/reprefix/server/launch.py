@@ -43,7 +43,8 @@ def launch(
     with ExitStack() as stack:
         warmings = read_warm_file(options.warm) if options.warm else []
         log = stack.enter_context(closing(Log(options.log))) if options.log else None
-        named = Shelf(options.engine.cache_dir / "named") if options.engine.cache_dir else {}
+        folder = options.engine.cache_dir
+        named = Shelf(folder.expanduser() / "named") if folder else {}
         say(f"Loading {options.engine.model}")
         worker = stack.enter_context(closing(_load(options.engine)))
         say(f"Running on {worker.summary}")
