@@ -23,14 +23,14 @@ async def state(yard):
 
 
 async def events(state, count):
-    """Wait until the stream has so many, and a little longer for the readers."""
+    """Wait until the stream has so many, and both proxies have read them all and are asking for more."""
     async with aclosing(connect(state)) as redis:
 
-        async def written():
-            return await redis.xlen("reprefix:1:events") >= count
+        async def read():
+            is_written = await redis.xlen("reprefix:1:events") >= count
+            return is_written and (await redis.info("clients"))["blocked_clients"] == 2
 
-        await until(written)
-        await asyncio.sleep(0.1)
+        await until(read)
         return await redis.xrange("reprefix:1:events")
 
 
