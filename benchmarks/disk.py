@@ -2,6 +2,7 @@
 
 python -m benchmarks.disk restart
 python -m benchmarks.disk overhead [-w WORKLOAD] [--repeat N]
+python -m benchmarks.disk share
 """
 
 import asyncio
@@ -9,8 +10,10 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from pydoc_data.topics import topics
 from random import Random
 from statistics import median
@@ -20,7 +23,11 @@ import click
 import requests
 
 from benchmarks.serving.__main__ import WARM_UP, Prose, run
+from benchmarks.serving.profile import drive, timed
 from benchmarks.serving.workloads import HEADLINE, WORKLOADS
+from reprefix.engine.core import Core
+from reprefix.engine.disk.store import Store
+from reprefix.engine.options import EngineOptions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTION_TOKENS = 30
@@ -96,6 +103,29 @@ def overhead(setting: tuple[str, str, Prose], names: list[str], repeat: int) -> 
                 f"| {name} | {median(seconds[without]):.2f} | {median(seconds[with_disk]):.2f} "
                 f"| {median(costs):+.1%} | {min(costs):+.1%} to {max(costs):+.1%} |"
             )
+
+
+@main.command()
+@click.pass_obj
+def share(setting: tuple[str, str, Prose]) -> None:
+    """The time spent inside the tier, on either thread and waiting included, which noise cannot hide."""
+    model, folder, _ = setting
+    core, seconds, random = Core(EngineOptions(model, cache_dir=Path(folder))), Counter(), Random(0)
+    for thread, owner, names in (
+        ("engine", core.disk, ("save", "recall", "reclaim")),
+        ("writer", Store, ("write", "touch")),
+    ):
+        for name in names:
+            setattr(owner, name, timed(getattr(owner, name), thread, seconds))
+    click.echo("| Seconds | Workload | Engine's thread | Writer's thread | Share |\n|---|---|---|---|---|")
+    for name, workload in HEADLINE.items():
+        seconds.clear()
+        start = time.perf_counter()
+        drive(core, workload, random)
+        whole = time.perf_counter() - start
+        core.flush()
+        parts = f"{seconds['engine']:.3f} | {seconds['writer']:.3f} | {seconds.total() / whole:.1%}"
+        click.echo(f"| {name} | {whole:.2f} | {parts} |")
 
 
 if __name__ == "__main__":

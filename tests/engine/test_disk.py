@@ -206,6 +206,13 @@ def test_the_quota_takes_the_ends_of_old_prefixes_and_counts_what_others_left(st
     assert 4 * PAGE_TOKENS <= cached(rig) <= 8 * PAGE_TOKENS
 
 
+def test_a_hit_in_memory_counts_as_a_use_on_disk(start):
+    rig = start(cache_dir_quota=40 * FILE_BYTES)
+    for text in (TEXT, OTHER, TEXT, prompt(1100, seed=2)):
+        rig.run(text)
+    assert cached(start()) == STORED
+
+
 def test_the_quota_takes_leased_pages_last(start):
     rig = start(cache_dir_quota=25 * FILE_BYTES)
     rig.run(TEXT, {"leases": (Lease(1000, 600, "manual"),)})

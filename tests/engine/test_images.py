@@ -3,6 +3,7 @@
 import struct
 import zlib
 from io import BytesIO
+from random import Random
 
 import pytest
 import transformers
@@ -11,7 +12,8 @@ from PIL import Image, ImageOps
 from reprefix import Engine
 from reprefix.engine import vision
 from reprefix.engine.job import Failed, Job, Lease, Started
-from reprefix.engine.pictures import Picture
+from reprefix.engine.pictures import FORMATS, Picture
+from reprefix.engine.tiles import Tiler
 from reprefix.errors import InvalidInputError, PromptTooLongError, UnsupportedError
 from tests.engine.test_accuracy import PATHS, TOLERANCES
 from tests.engine.tiny import (
@@ -160,6 +162,23 @@ def png_header(width, height):
 def test_bad_images_are_refused_at_once(folder, images, kind, reason):
     with pytest.raises(kind, match=reason):
         Rig(folder).add((IMAGE,) * len(images), {"images": images})
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
+def test_mutated_files_give_tiles_or_our_errors(folder, trials=300):
+    (exif := Image.Exif())[0x0112] = 6
+    seeds = [picture(size=(40, 9), format=name, exif=exif) for name in FORMATS]
+    tiler, random, refused = Tiler(folder, IMAGE, 16), Random(0), 0
+    for _ in range(trials):
+        file = bytearray(random.choice(seeds))
+        for _ in range(random.randint(1, 3)):
+            file[random.randrange(min(len(file), random.choice((100, 1000))))] = random.randrange(256)
+        try:
+            tiles = tiler.expand(Job(tokens=(IMAGE,), images=(bytes(file),))).tiles
+            assert len(tiler.cut(tiles[0].picture)) == len(tiles)
+        except InvalidInputError:
+            refused += 1
+    assert 0 < refused < trials
 
 
 def test_images_need_a_vision_model_and_a_place_each(folder, tiny):

@@ -43,11 +43,6 @@ class Batch:
     tables: Indices  # [span, logical page], padded with page 0
     sampled: Indices  # the rows whose logits are wanted
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the base weights and the token ids are all that it needs."""
-        return all(span.adapter is None and span.features is None for span in self.spans)
-
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Batch":
         lengths = np.array([len(span.tokens) for span in spans], np.int64)

@@ -26,11 +26,14 @@ class StoredPages:
     def save(self, namespace: Namespace, tokens: Sequence[int]) -> list[str]:
         """Queue the pages of a cached prefix that are not stored yet. Returns the names of them all."""
         names, now_ns = self.names.pages(namespace, tokens), time.time_ns()
+        uses = {name: now_ns - index * _ORDER_NS for index, name in enumerate(names)}
+        # Even setting a time can wait for a busy disk's journal.
+        self.writer.run(partial(self.store.touch, uses))
         pages = self.cache.tree.match(namespace, tokens).values
         for index, name in enumerate(names):
             start = index * PAGE_TOKENS
             count = min(PAGE_TOKENS, len(tokens) - start)
-            self.writer.keep_page(name, pages[start + count - 1], count, now_ns - index * _ORDER_NS)
+            self.writer.keep_page(name, pages[start + count - 1], count, uses[name])
         return names
 
     def load(

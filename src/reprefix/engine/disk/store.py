@@ -12,7 +12,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,13 +48,11 @@ class Store:
     def has(self, name: str) -> bool:
         return os.access(f"{self._folder}/{name}", os.F_OK)
 
-    def touch(self, name: str, used_ns: int) -> bool:
-        """Record a use. False if there is no such entry."""
-        try:
-            os.utime(f"{self._folder}/{name}", ns=(used_ns, used_ns))
-        except OSError:
-            return False
-        return True
+    def touch(self, uses: Mapping[str, int]) -> None:
+        """Record when entries were last used, in nanoseconds."""
+        for name, used_ns in uses.items():
+            with suppress(OSError):
+                os.utime(f"{self._folder}/{name}", ns=(used_ns, used_ns))
 
     def read_into(self, name: str, payload: memoryview) -> bool:
         """False if the entry is gone or damaged. `payload` may then hold rubbish."""

@@ -30,12 +30,10 @@ class Writer:
         self._pending: dict[str, _Write] = {}
 
     def keep_page(self, name: str, page: int, tokens: int, used_ns: int) -> None:
-        """See that the page's first tokens are stored under this name, and count as used at this time."""
-        if write := self._pending.get(name):
-            write.used_ns = used_ns
-        elif self._store.touch(name, used_ns):
+        """See that the page's first tokens are stored under this name."""
+        if name in self._pending or self._store.has(name):
             return
-        elif tokens == PAGE_TOKENS and (payload := self._memory.lend(page)):
+        if tokens == PAGE_TOKENS and (payload := self._memory.lend(page)):
             self._queue(name, payload, _Write(used_ns, page))
         else:
             self._queue_copy(name, page, tokens, used_ns)
@@ -73,7 +71,7 @@ class Writer:
     def _queue(self, name: str, payload: memoryview, write: _Write) -> None:
         def store() -> None:
             self._store.write(name, payload)
-            self._store.touch(name, write.used_ns)
+            self._store.touch({name: write.used_ns})
 
         write.done = self._thread.submit(store)
         self._pending[name] = write
