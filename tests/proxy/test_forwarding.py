@@ -5,7 +5,7 @@ import json
 import anthropic
 import openai
 import pytest
-from aiohttp import web
+from aiohttp import WSServerHandshakeError, web
 from google import genai
 from yarl import URL
 
@@ -169,3 +169,41 @@ async def test_a_signed_body_is_not_patched():
     async with scripted() as rig:
         await rig.send(ask(), **{"x-amz-date": "20270104T000000Z"})
     assert rig.seen[0].body == ask()
+
+
+async def test_a_websocket_passes_with_its_key_protocol_messages_and_close():
+    async def answer(request):
+        if request.headers["authorization"] != "Bearer key":
+            return web.Response(status=401)
+        await (socket := web.WebSocketResponse(protocols=["realtime"])).prepare(request)
+        await socket.send_str(await socket.receive_str() + request.query["model"])
+        await socket.send_bytes(await socket.receive_bytes())
+        await socket.close(code=4000, message=b"done")
+        return socket
+
+    async with scripted(answer) as rig:
+        url, key = f"{rig.url}/v1/realtime?model=m", {"authorization": "Bearer key"}
+        async with rig.session.ws_connect(url, headers=key, protocols=["other", "realtime"]) as socket:
+            await socket.send_str("é")
+            await socket.send_bytes(b"\xff")
+            received = [(await socket.receive())[1:] for _ in range(3)]
+        assert (socket.protocol, received) == ("realtime", [("ém", ""), (b"\xff", ""), (4000, "done")])
+        with pytest.raises(WSServerHandshakeError, match="401"):
+            await rig.session.ws_connect(url, headers={"authorization": "Bearer wrong"})
+
+
+async def test_leaving_a_websocket_closes_the_upstreams():
+    closed = asyncio.Event()
+
+    async def answer(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        try:
+            await socket.receive()
+        finally:
+            closed.set()
+        return socket
+
+    async with scripted(answer) as rig:
+        await rig.session.ws_connect(f"{rig.url}/v1/realtime")
+        await rig.session.close()
+        await closed.wait()

@@ -14,7 +14,7 @@ from reprefix.proxy.forwarding import Proxy
 from reprefix.proxy.upstream import ANTHROPIC, GEMINI, vendor_of
 from reprefix.web.gate import Gate
 from reprefix.web.metrics import metrics_response
-from reprefix.web.statuses import RefusedError, status_of
+from reprefix.web.statuses import status_of
 
 _PROXY = web.AppKey("proxy", Proxy)
 _ERROR_SHAPES: dict[str, FormatName] = {ANTHROPIC: "anthropic", GEMINI: "gemini"}
@@ -33,7 +33,7 @@ def build_app(launching: AbstractAsyncContextManager[Proxy], host: str = "127.0.
             if (request.method, request.path) == ("GET", "/metrics"):
                 return metrics_response(proxy.accounts.registry)
             if request.headers.get("upgrade", "").lower() == "websocket":
-                raise RefusedError(426, "WebSockets are not forwarded; use the HTTP API")
+                return await proxy.tunnel(request)
             return await proxy.forward(request, tenant)
         except ReprefixError as error:
             return _error_response(request, error)

@@ -20,9 +20,11 @@ from reprefix.proxy.keepwarm import KeepWarm
 from reprefix.proxy.patching import Patch, Patcher, failing_open
 from reprefix.proxy.reading import Reading, readable_codings
 from reprefix.proxy.relay import UPSTREAM_ERRORS, read_refusal, relay
+from reprefix.proxy.sockets import tunnel
 from reprefix.proxy.upstream import Call, Origin, Upstream, Vendors, end_to_end, failure_of
 from reprefix.web.gate import credentials
 from reprefix.web.limits import read_body
+from reprefix.web.statuses import RefusedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +86,15 @@ class Proxy:
             if exchange.is_metered:
                 with failing_open(exchange):
                     self._close(exchange, self._clock())
+
+    async def tunnel(self, client: web.BaseRequest) -> web.StreamResponse:
+        origin = self._upstream
+        if isinstance(origin, Vendors):
+            origin = origin.origin(client.rel_url.raw_path_qs, client.headers)
+        # Over a socket, prompts would pass unmarked and uncounted. At 426, Codex turns to HTTP.
+        if formats.detect(client.path) or not isinstance(origin, Origin):
+            raise RefusedError(426, "this path is not forwarded as a WebSocket; use HTTP")
+        return await tunnel(client, origin)
 
     def _close(self, exchange: Exchange, now: float) -> None:
         receipt = exchange.reading.receipt if exchange.reading else Receipt()

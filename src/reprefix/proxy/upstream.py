@@ -1,6 +1,6 @@
 """Where calls go. Every one, pings too, leaves through an `Upstream`."""
 
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -70,16 +70,26 @@ class Origin:
         self._via = None if direct else getproxies().get(url.scheme)
 
     def open(self, call: Call) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        # Base URLs are commonly written with /v1, which the client's path has too.
-        base = self._base.removesuffix("/v1") if call.target.startswith("/v1/") else self._base
         return self._session.request(
             call.method,
-            URL(base + call.target, encoded=True),
+            self._url(call.target),
             headers=call.headers,
             data=call.body or None,
             allow_redirects=False,
             proxy=self._via,
         )
+
+    async def connect(
+        self, target: str, headers: Mapping[str, str], protocols: Sequence[str], max_bytes: int
+    ) -> aiohttp.ClientWebSocketResponse:
+        return await self._session.ws_connect(
+            self._url(target), headers=headers, protocols=protocols, proxy=self._via, max_msg_size=max_bytes
+        )
+
+    def _url(self, target: str) -> URL:
+        # Base URLs are commonly written with /v1, which the client's path has too.
+        base = self._base.removesuffix("/v1") if target.startswith("/v1/") else self._base
+        return URL(base + target, encoded=True)
 
 
 class Vendors:
@@ -89,7 +99,10 @@ class Vendors:
         self._origins = {url: Origin(session, url) for url in (ANTHROPIC, OPENAI, GEMINI)}
 
     def open(self, call: Call) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._origins[vendor_of(call.target, call.headers)].open(call)
+        return self.origin(call.target, call.headers).open(call)
+
+    def origin(self, target: str, headers: Mapping[str, str]) -> Origin:
+        return self._origins[vendor_of(target, headers)]
 
 
 def vendor_of(target: str, headers: Mapping[str, str]) -> str:
@@ -102,7 +115,7 @@ def vendor_of(target: str, headers: Mapping[str, str]) -> str:
         return GEMINI
     if url.path.startswith("/v1/messages"):
         return ANTHROPIC
-    is_gemini = url.path.startswith(("/v1beta/", "/v1alpha/", "/upload/", "/download/"))
+    is_gemini = url.path.startswith(("/v1beta/", "/v1alpha/", "/upload/", "/download/", "/ws/"))
     return GEMINI if is_gemini or url.path.lower().endswith(("generatecontent", ":counttokens")) else OPENAI
 
 
