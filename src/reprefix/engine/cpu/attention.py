@@ -167,36 +167,58 @@ def _attend(
         for row in range((stop - start) * group):
             for at in range(0, stride, LANES):
                 store(states, row * stride + at, splat(_NO_PEAK if at > size else 0.0))
-        for index in range(split, last // PAGE_TOKENS + 1, splits):
-            first = index * PAGE_TOKENS
-            token = start
-            while token < stop:
-                # Neighbours that have the same page here read it together.
-                end, page = token, tables[owners[token], index]
-                while end < stop and tables[owners[end], index] == page:
-                    if not first <= positions[end] < first + PAGE_TOKENS + window - 1:
-                        break
-                    end += 1
-                if end > token:
-                    upcoming = tables[owners[end - 1], min(index + splits, tables.shape[1] - 1)]
-                    _attend_page(
-                        address(queries, (kv_head * tokens + token) * group * size),
-                        address(states, (token - start) * group * stride),
-                        address(positions, token),
-                        end - token,
-                        group,
-                        size,
-                        address(kv, _page_at(kv, page, layer, kv_head)),
-                        address(kv, _page_at(kv, upcoming, layer, kv_head)),
-                        first,
-                        scale,
-                        window,
-                    )
-                token = max(end, token + 1)
+        run = _next_run(positions, owners, tables, window, start, stop, last, splits, split, start)
+        while run[1] < run[2]:
+            index, token, end, page = run
+            # Looking one run ahead lets its page arrive from memory while this one is read.
+            run = _next_run(positions, owners, tables, window, start, stop, last, splits, index, end)
+            _attend_page(
+                address(queries, (kv_head * tokens + token) * group * size),
+                address(states, (token - start) * group * stride),
+                address(positions, token),
+                end - token,
+                group,
+                size,
+                address(kv, _page_at(kv, page, layer, kv_head)),
+                address(kv, _page_at(kv, run[3], layer, kv_head)),
+                index * PAGE_TOKENS,
+                scale,
+                window,
+            )
         for at in range(0, (stop - start) * group * stride, LANES):
             store(state, (part * tokens + start) * group * stride + at, load(states, at))
     barrier()
     _merge(state, out)
+
+
+@routine
+def _next_run(
+    positions: Array,
+    owners: Array,
+    tables: Array,
+    window: int,
+    start: int,
+    stop: int,
+    last: int,
+    splits: int,
+    index: int,
+    token: int,
+) -> tuple[int, int, int, int]:
+    """The next neighbours that read one page together, from `token` at the table's `index` on.
+
+    Returns the index, the neighbours' start and stop, and the page. There are none after the last run.
+    """
+    for later in range(index, last // PAGE_TOKENS + 1, splits):
+        first = later * PAGE_TOKENS
+        for begin in range(token if later == index else start, stop):
+            end, page = begin, tables[owners[begin], later]
+            while end < stop and tables[owners[end], later] == page:
+                if not first <= positions[end] < first + PAGE_TOKENS + window - 1:
+                    break
+                end += 1
+            if end > begin:
+                return later, begin, end, page
+    return index, start, start, tables[owners[start], 0]
 
 
 @routine
