@@ -3,7 +3,7 @@
 import json
 import random
 from datetime import UTC, datetime
-from itertools import count
+from itertools import count, cycle
 
 from benchmarks.traffic import read_lines
 
@@ -81,9 +81,13 @@ def anthropic_body(chat):
 class Logs:
     """Each shape is an endless stream of exchanges, in order of completion and not of start."""
 
-    SHAPES = ("conversations", "conversations_openai", "every_request_misses", "retrieval", "small_requests")
+    SHAPES = (
+        *("conversations", "conversations_openai", "coding_agent", "transcripts"),
+        *("some_miss", "every_request_misses", "retrieval", "small_requests"),
+    )
 
     def __init__(self, data):
+        self._data = data
         self._conversations = read_lines(data / "conversations" / "tau-bench-airline.jsonl.gz")
         self._prose = (data / "documents" / "civil-disobedience.txt").read_text(encoding="utf-8")
         self._random = random.Random(0)
@@ -103,11 +107,34 @@ class Logs:
     def conversations_openai(self):
         return (exchange(time, chat, 0.95) for time, chat in self.chats())
 
-    def every_request_misses(self):
+    def coding_agent(self):
+        """Claude Code's real requests and streams, as new sessions of ten minutes."""
+        files = sorted((self._data / "logs" / "requests").glob("claude-code-*"))
+        for session, records in enumerate(cycle(list(map(read_lines, files)))):
+            for step, record in enumerate(records):
+                first, *rest = record["request"]["messages"]
+                content = first["content"]
+                blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+                opening = first | {"content": [{"type": "text", "text": f"Task {session}"}, *blocks]}
+                body = record["request"] | {"messages": [opening, *rest]}
+                yield record | {"time": START + 600 * session + 5 * step, "request": body}
+
+    def transcripts(self):
+        """Claude Code's real transcripts, each time under new ids."""
+        files = sorted((self._data / "logs" / "claude-code-transcripts").glob("*.jsonl"))
+        for copy, text in enumerate(cycle([file.read_text(encoding="utf-8") for file in files])):
+            renamed = text.replace('"msg_', f'"msg_{copy}').replace('"sessionId":"', f'"sessionId":"{copy}')
+            yield from map(json.loads, filter(None, renamed.split("\n")))
+
+    def some_miss(self, share=0.1):
+        """A clock opens the system prompt of some requests."""
         for time, chat in self.chats():
-            body = anthropic_body(chat)
-            body["system"][0]["text"] = f"Now: {time:.3f}\n" + body["system"][0]["text"]
-            yield exchange(time, body, 0)
+            body, misses = anthropic_body(chat), self._random.random() < share
+            body["system"][0]["text"] = f"Now: {time:.3f}\n" * misses + body["system"][0]["text"]
+            yield exchange(time, body, 0 if misses else 0.95)
+
+    def every_request_misses(self):
+        return self.some_miss(1)
 
     def retrieval(self):
         return self._questions(6000, 8000)
@@ -115,12 +142,14 @@ class Logs:
     def small_requests(self):
         return self._questions(400, 400)
 
-    def write(self, shape, path, size):
-        with path.open("w", encoding="utf-8") as file:
-            for record in getattr(self, shape)():
-                size -= file.write(json.dumps(record) + "\n")
-                if size <= 0:
-                    return
+    def write(self, shape, paths, size):
+        """About `size` bytes to each path in turn."""
+        records = getattr(self, shape)()
+        for path in paths:
+            with path.open("w", encoding="utf-8") as file:
+                left = size
+                while left > 0:
+                    left -= file.write(json.dumps(next(records)) + "\n")
 
     def _calls(self, number):
         conversation = self._conversations[number % len(self._conversations)]

@@ -146,3 +146,11 @@ def test_a_bounded_cache():
 def test_an_edit_long_after_the_last_use_lost_nothing():
     prompts = [BASE.but(tools=(), system=(f"Now 9:4{n}\n{BASE.system[0]}",)) for n in range(2)]
     assert cause("anthropic", prompts, [0, 86400]) is None
+
+
+@pytest.mark.parametrize(("added", "short_by"), [(300, 2050), (9000, 0)])
+def test_gemini_4_reads_a_turn_late_and_that_is_no_fault(added, short_by):
+    first = Prompt((prose("long", 40_000),), model="gemini-4-flash")
+    before, after = diagnose(request("gemini", prompt) for prompt in (first, first.next_turn(added)))
+    assert after.predicted.read == pytest.approx(before.prompt_tokens - short_by, abs=128)
+    assert after.miss is None

@@ -1,8 +1,8 @@
 import pytest
 
-from reprefix.chat.usage import Usage
+from reprefix.chat.usage import Receipt, Usage
 from reprefix.errors import InvalidInputError
-from reprefix.providers import Rulebook, find_price
+from reprefix.providers import Rulebook, find_price, tier_of
 
 BOOK = Rulebook()
 DECEMBER = 1_796_200_000
@@ -124,3 +124,26 @@ def test_tiers_dates_and_regions():
 )
 def test_no_price_is_invented(model):
     assert price(model) is None
+
+
+@pytest.mark.parametrize(
+    ("receipt", "times"),
+    [
+        (Receipt(service_tier="standard", speed="fast"), 2),
+        (Receipt(speed="fast", inference_geo="us"), 2.2),
+        (Receipt(service_tier="batch", inference_geo="us"), 0.55),
+    ],
+)
+def test_premiums_and_discounts_stack(receipt, times):
+    model, at = "claude-opus-5", 1_798_000_000
+    rules = Rulebook().find(model)
+    price = find_price(model, rules, at=at, tier=tier_of(receipt))
+    assert price.read == pytest.approx(times * find_price(model, rules, at=at).read)
+
+
+def test_azure_keeps_entries_in_memory():
+    book = Rulebook()
+    assert [book.find("gpt-5.2", host).default.name for host in ("", "a.openai.azure.com")] == [
+        "24h",
+        "in_memory",
+    ]

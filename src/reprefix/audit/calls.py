@@ -10,7 +10,7 @@ from msgspec import Struct
 from reprefix.chat.usage import Usage, Verdict
 from reprefix.diagnosis.observation import Observation, sketches
 from reprefix.logs.entry import Entry, Origin
-from reprefix.providers import Rulebook, Rules
+from reprefix.providers import Rulebook, Rules, tier_of
 from reprefix.providers.outline import outline
 
 _rulebook = cache(Rulebook)  # one for each worker process
@@ -23,7 +23,7 @@ class Call(Struct, frozen=True, kw_only=True, gc=False):
     start: float | None
     ttft_s: float | None
     usage: Usage | None
-    tier: str | None
+    tier: str
     observation: Observation | None  # None where the log does not show the whole prompt
     label: str  # the template, where the log names it
     producer: str
@@ -59,7 +59,7 @@ class Options:
             start=entry.start,
             ttft_s=entry.ttft_s,
             usage=receipt.usage,
-            tier="batch" if entry.batch else "us" if receipt.inference_geo == "us" else receipt.service_tier,
+            tier=tier_of(receipt, entry.batch),
             observation=self._observe(entry),
             label=entry.template,
             producer=entry.producer,

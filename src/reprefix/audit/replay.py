@@ -13,6 +13,7 @@ from reprefix.audit.sessions import Sessions
 from reprefix.chat.usage import Usage
 from reprefix.diagnosis import Diagnoser, Miss
 from reprefix.logs.reading import reread
+from reprefix.logs.tool_lists import ToolLists
 from reprefix.providers import Price, Rules, find_price
 from reprefix.providers.cache import Write
 from reprefix.providers.named import NamedCaches
@@ -60,9 +61,10 @@ class Replay:
         self._sessions = Sessions()
 
     def run(self, advance: Callable[[int], object]) -> None:
+        tool_lists = ToolLists()
         diagnoser = Diagnoser(
             [call.observation for call in self._calls if call.observation],
-            lambda index: reread(self.judged[self._shown[index]].call.origin),
+            lambda index: reread(self.judged[self._shown[index]].call.origin, tool_lists),
         )
         for count, call in enumerate(self._calls, 1):
             if count % _PROGRESS_STEP == 0:

@@ -5,7 +5,8 @@ import os
 import shutil
 import stat
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,8 +60,7 @@ def command(
     A PATH is a file, a folder, or - for standard input. With none, this offers the logs of the coding agents
     on this machine. Nothing is sent anywhere.
     """
-    gc.disable()  # an audit makes millions of objects and no cycles
-    click.get_current_context().call_on_close(gc.enable)
+    click.get_current_context().with_resource(_without_collection())
 
     import msgspec
 
@@ -89,6 +89,17 @@ def command(
         _write_page(report, html)
     if fail_under is not None:
         _require_rate(report, fail_under)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """An audit makes millions of objects and no cycles. Freezing spares a search of them all at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _default_paths() -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from reprefix.formats.receipts import count
 from reprefix.formats.segments import TTLS
 from reprefix.logs.entry import FAILED, NO_CALL, Entry, Outcome
 from reprefix.logs.fields import document, duration, embedded, label, moment
+from reprefix.logs.tool_lists import parse
 
 _CLIENT_LEFT = 499
 _HOST = re.compile(r"\w+://(?:[^/?]*@)?([^/?]+)(/openai/deployments/[^/?]+)?")
@@ -55,7 +56,7 @@ def call(producer: str, url: str, body: Document, receipt: Receipt, status: Any 
     found = found or detect("", body)  # a gateway may have a path of its own
     if found is None and receipt.usage is None:
         return NO_CALL
-    request = found.parse(body, url) if found and body else None
+    request = parse(found, body, url) if found and body else None
     return Entry(
         producer=producer,
         fidelity="exact" if request else "usage",

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from reprefix.errors import InvalidInputError
+from reprefix.logs.tool_lists import ToolLists
 
 Stream: TypeAlias = "io.BufferedReader[Any] | gzip.GzipFile"
 
@@ -83,10 +84,10 @@ def values(stream: Stream) -> Iterator[Value]:
     return _documents(stream) if _DOCUMENT_START.match(head) else _lines(stream, offset)
 
 
-def decode_line(line: bytes) -> list[Any]:
+def decode_line(line: bytes, decode: Callable[[bytes], Any] = msgspec.json.decode) -> list[Any]:
     """The values on a line. Bedrock's exports put a time before them, or several in a row."""
     try:
-        return [msgspec.json.decode(line)]
+        return [decode(line)]
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         pass
     try:
@@ -102,11 +103,12 @@ def decode_line(line: bytes) -> list[Any]:
 
 
 def _lines(stream: Stream, offset: int) -> Iterator[Value]:
+    decode = ToolLists().decode
     for number, line in enumerate(iter(lambda: stream.readline(MAX_VALUE_BYTES), b""), 1):
         if len(line) == MAX_VALUE_BYTES:
             raise InvalidInputError(f"line {number} is longer than {MAX_VALUE_BYTES >> 20} MiB")
         try:
-            found = [] if line.isspace() else decode_line(line)
+            found = [] if line.isspace() else decode_line(line, decode)
         except InvalidInputError as error:
             found = [error]
         for value in found:

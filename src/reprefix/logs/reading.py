@@ -21,6 +21,7 @@ from reprefix.logs.entry import Entry, Origin, Tally
 from reprefix.logs.files import STDIN, Value, agent_folders, decode_line, find_files, open_log, values
 from reprefix.logs.producers import Reader, records
 from reprefix.logs.raw_bodies import pair_files
+from reprefix.logs.tool_lists import ToolLists
 
 __all__ = ["Logs", "agent_folders", "reread"]
 
@@ -107,12 +108,13 @@ class Logs:
                 yield result
 
 
-def reread(origin: Origin) -> Request:
+def reread(origin: Origin, tool_lists: ToolLists | None = None) -> Request:
     """Parse an entry's request again, so that nobody has to hold every body."""
     try:
         with FileIO(origin.store) as store:
             store.seek(origin.offset)
-            [record] = decode_line(store.read(origin.length))
+            line = store.read(origin.length)
+        [record] = decode_line(line, tool_lists.decode) if tool_lists else decode_line(line)
     except (OSError, ValueError):
         record = None
     if record is not None and origin.store != origin.file:

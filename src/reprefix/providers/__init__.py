@@ -2,7 +2,7 @@
 
 from reprefix.providers.cache import Cache, Markers, Outcome
 from reprefix.providers.chain import Chain, estimate_tokens
-from reprefix.providers.prices import Price, find_price, priced_models
+from reprefix.providers.prices import Price, find_price, priced_models, tier_of
 from reprefix.providers.rules import Lifetime, Rulebook, Rules
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "estimate_tokens",
     "find_price",
     "priced_models",
+    "tier_of",
 ]

@@ -142,7 +142,7 @@ def _cut(identity: bytes, identify: Identify) -> Links:
 _cut_again = lru_cache(maxsize=256)(_cut)  # tools, instructions and earlier turns come back on every request
 
 
-def _media_sizes(segments: Sequence[Segment], kinds: list[str]) -> list[tuple[int, int]]:
+def _media_sizes(segments: Sequence[Segment], kinds: Sequence[str]) -> list[tuple[int, int]]:
     """The length of base64 says little about tokens."""
     if "image" not in kinds and "document" not in kinds:
         return []
@@ -169,7 +169,7 @@ def _past_thinking(segments: Sequence[Segment]) -> list[int]:
     return [index for index in range(max(turns, default=0)) if segments[index].kind == "thinking"]
 
 
-def _implied_settings(segments: Sequence[Segment], kinds: list[str], tool_count: int) -> dict[str, Any]:
+def _implied_settings(segments: Sequence[Segment], kinds: Sequence[str], tool_count: int) -> dict[str, Any]:
     """Features that are on by their presence, and void part of Anthropic's prefix as a setting does."""
     implied: dict[str, Any] = {}
     tools = [segment.value for segment in segments[:tool_count]]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from reprefix.chat.usage import Usage
+from reprefix.chat.usage import Receipt, Usage
 from reprefix.providers.rules import Rules
 
 if TYPE_CHECKING:
@@ -59,10 +59,20 @@ def find_price(
 ) -> Price | None:
     """The price at epoch time `at` (by default now), or None for a model without a published one.
 
-    `tier` is "batch", "us" (Anthropic's US-only inference) or a service tier such as "flex".
+    `tier` is words, as `tier_of` gives them: "batch", "fast", "us" or a service tier such as "flex".
     """
     step = int((time.time() if at is None else at) // _STEP_S)
     return _price(model, rules, host, step, -(-prompt_tokens // _TIER_TOKENS), tier)
+
+
+def tier_of(receipt: Receipt, batch: bool = False) -> str:
+    """All that a reply says about its price. "us" is Anthropic's US-only inference."""
+    return _words("batch" if batch else receipt.service_tier, receipt.speed, receipt.inference_geo)
+
+
+@lru_cache(maxsize=64)
+def _words(*words: str | None) -> str:
+    return " ".join(filter(None, words))
 
 
 def priced_models() -> list[str]:
@@ -77,7 +87,8 @@ def priced_models() -> list[str]:
 
 @lru_cache(maxsize=4096)
 def _price(model: str, rules: Rules, host: str, step: int, thousands: int, tier: str | None) -> Price | None:
-    scale = 1e-6 * (_US_ONLY_PREMIUM if tier == "us" else 1)
+    words = (tier or "").split()
+    scale = 1e-6 * (_US_ONLY_PREMIUM if "us" in words else 1)
     if listed := rules.usd_per_million:
         return Price.from_rules(rules, listed.input * scale, listed.output * scale)
     info = _model_info(model, host, by_name=rules.provider != "self-hosted")
@@ -85,8 +96,9 @@ def _price(model: str, rules: Rules, host: str, step: int, thousands: int, tier:
         return None
     when = datetime.fromtimestamp(step * _STEP_S, UTC)
     standard = info.get_prices(when)
-    prices = info.get_prices(when, {"processing" if tier == "batch" else "service_tier": tier or ""})
-    if tier == "batch" and prices == standard:
+    context = {"processing" if word == "batch" else "service_tier": word for word in words[:1]}
+    prices = info.get_prices(when, context | ({"speed": "fast"} if "fast" in words else {}))
+    if "batch" in words and prices == standard:
         scale *= _BATCH_DISCOUNT
 
     def published(field: str) -> float | None:
