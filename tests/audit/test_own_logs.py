@@ -1,11 +1,14 @@
 """The logs that `serve --log` and `proxy --log` write."""
 
+import gzip
+import json
 from contextlib import closing
 
 import pytest
 
 from benchmarks.mock.rig import proxied
 from reprefix.audit.analysis import audit
+from reprefix.logs.reading import Logs, reread
 from reprefix.logs.record import Log
 from tests.audit.exchanges import exchange
 from tests.diagnosis.prompts import Prompt, prose, wire
@@ -60,3 +63,12 @@ async def test_a_proxy_s_log_shows_what_the_provider_was_sent(tmp_path):
     found = audit([tmp_path / "log.jsonl"])
     assert not any(row.cause for row in found.requests[3:]) and found.summary.hit_rate > 0.6
     assert found.summary.predicted_hit_rate == pytest.approx(found.summary.hit_rate, abs=0.02)
+
+
+@pytest.mark.parametrize("save", [bytes, gzip.compress])
+def test_the_forecast_gets_the_client_s_own_request(tmp_path, save):
+    record = exchange("anthropic", Prompt(marked=()), 0, proxy={"markers": {"system[0]": "5m"}})
+    (path := tmp_path / "log").write_bytes(save(json.dumps(record).encode()))
+    with Logs([path]) as logs:
+        [origin] = logs.collect(lambda entry: entry.origin)
+        assert [len(reread(origin, original=original).markers) for original in (False, True)] == [1, 0]

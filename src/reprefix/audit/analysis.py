@@ -49,9 +49,11 @@ def _forecast(judged: Sequence[Judged], advance: Callable[[int], object]) -> lis
     for each in judged:
         call = each.call
         start = start + 1 if call.start is None else max(start, call.start)
-        if seen := call.observation:
+        if call.is_ping:
+            forecast.add_ping(each.rules, call.usage, each.price)
+        elif seen := call.observation:
             forecast.add(
-                reread(call.origin),
+                reread(call.origin, original=True),
                 each.rules,
                 start=start,
                 ttft_s=call.ttft_s,

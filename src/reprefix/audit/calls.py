@@ -29,6 +29,7 @@ class Call(Struct, frozen=True, kw_only=True, gc=False):
     producer: str
     chain: str
     compacted: bool
+    is_ping: bool
     verdict: Verdict | None
     operation: str
     cache_name: str
@@ -65,6 +66,7 @@ class Options:
             producer=entry.producer,
             chain=intern(entry.chain),
             compacted=entry.compacted,
+            is_ping=entry.is_ping,
             verdict=receipt.verdict,
             operation=entry.operation,
             cache_name=entry.cache_name,

@@ -10,6 +10,7 @@ _KEY = re.compile(
     r"[\w.+/=-]{12,}"
 )
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_LEAD = 56  # characters, so that the change stays in view
 _REJOINED = 12  # equal characters that show the change to be over
 
 
@@ -35,6 +36,5 @@ def around_difference(before: str, after: str) -> list[tuple[str, str, str]]:
     match = SequenceMatcher(None, before, after, autojunk=False).find_longest_match(head, None, head, None)
     rejoins = match.size >= _REJOINED or (match.size and match.a + match.size == len(before))
     ends = (match.a, match.b) if rejoins else (len(before), len(after))
-    return [
-        (text[:head], text[head:end], text[end:]) for text, end in zip((before, after), ends, strict=True)
-    ]
+    lead = before[:head] if head <= _LEAD else "…" + before[head - _LEAD : head]
+    return [(lead, text[head:end], text[end:]) for text, end in zip((before, after), ends, strict=True)]

@@ -27,10 +27,7 @@ def missed(members: Iterable[Judged], judged: Sequence[Judged]) -> list[Finding]
         if each.miss:
             groups[each.miss.cause, _place(each.miss.cause, each.miss.path)].append(each)
     return rank(
-        [
-            _finding(place, group, *_shown(max(group, key=_weight), judged))
-            for (_, place), group in groups.items()
-        ]
+        [_finding(place, group, *_shown(_worst(group), judged)) for (_, place), group in groups.items()]
     )
 
 
@@ -51,7 +48,7 @@ def unread_writes(templates: Iterable[Sequence[Judged]], judged: Sequence[Judged
         if each.price and each.usage:
             write = each.price.write_long if each.usage.written_long else each.price.write
             each.avoidable_usd = each.unread_written * (write - each.price.input)
-    origin = max(writers, key=_weight).call.origin
+    origin = _worst(writers).call.origin
     example = Example(
         cause="unread_writes",
         title="Writes that are never read",
@@ -95,6 +92,19 @@ def _weight(judged: Judged) -> tuple[float, int]:
     return judged.avoidable_usd or 0, judged.miss.lost_tokens if judged.miss else 0
 
 
+def _templates(group: list[Judged]) -> list[int]:
+    weights: defaultdict[int, float] = defaultdict(float)
+    for each in group:
+        weights[each.template] += each.avoidable_usd or 0
+    return sorted(weights, key=lambda template: (-weights[template], template))
+
+
+def _worst(group: list[Judged]) -> Judged:
+    """The costliest request of the costliest template."""
+    template = _templates(group)[0]
+    return max((each for each in group if each.template == template), key=_weight)
+
+
 def _shown(worst: Judged, judged: Sequence[Judged]) -> tuple[Example, str]:
     """A miss as an example, and its fix."""
     miss = worst.miss
@@ -120,14 +130,11 @@ def _shown(worst: Judged, judged: Sequence[Judged]) -> tuple[Example, str]:
 
 
 def _finding(place: str | None, group: list[Judged], example: Example, fix: str) -> Finding:
-    weights: defaultdict[int, float] = defaultdict(float)
-    for each in group:
-        weights[each.template] += each.avoidable_usd or 0
     return Finding(
         cause=example.cause,
         title=example.title,
         place=place,
-        templates=sorted(weights, key=lambda template: (-weights[template], template)),
+        templates=_templates(group),
         requests=len(group),
         lost_tokens=sum(each.miss.lost_tokens for each in group if each.miss),
         avoidable_usd=total_usd(each.avoidable_usd for each in group),

@@ -123,7 +123,7 @@ def _name(members: list[Judged], taken: set[str]) -> str:
     first, last = (sentences(_instructions_text(each)) for each in (members[0], members[-1]))
     common = set(last)
     lines = [line for line in first if line in common and len(line.split()) > 1] or first
-    names = (shortened(masked(line).lstrip("# "), _NAME_LENGTH) for line in lines)
+    names = (shortened(masked(line).lstrip("#-* "), _NAME_LENGTH) for line in lines)
     return next((name for name in names if name not in taken), f"template {len(taken) + 1}")
 
 

@@ -61,7 +61,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     lost_tokens: int
     avoidable_usd: float | None
     fix: str
-    example: Example  # the costliest of them
+    example: Example  # the costliest of the first template
 
 
 class Spread(Struct, frozen=True):

@@ -33,6 +33,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     producer: str  # "exchange", "litellm", "claude-code" and so on
     fidelity: Fidelity
     request: Request | None = None
+    original: Request | None = None  # what the client sent, where our proxy made `request` of it
+    is_ping: bool = False  # our proxy sent it, to keep an entry warm
     markers_lost: bool = False  # the request may have had markers that the log does not show
     receipt: Receipt = Receipt()
     model: str = ""  # as the reply names it, else as the request does

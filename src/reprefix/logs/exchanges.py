@@ -147,7 +147,7 @@ def _as_forwarded(entry: Entry, notes: Document) -> Entry:
         entry = replace(
             entry, start=entry.start + held_s, ttft_s=entry.ttft_s and duration(entry.ttft_s - held_s)
         )
-    request = entry.request
+    request, entry = entry.request, replace(entry, is_ping="ping" in notes)
     if request is None or not notes.keys() & {"markers", "mode", "prompt_cache_key"}:
         return entry
     form, added = FORMATS[request.format], document(notes.get("markers"))
@@ -163,7 +163,8 @@ def _as_forwarded(entry: Entry, notes: Document) -> Entry:
     if "mode" in notes:
         body["prompt_cache_options"] = document(body.get("prompt_cache_options")) | {"mode": notes["mode"]}
     forwarded = replace(form.parse(body), model=request.model, stream=request.stream)
-    return replace(entry, request=forwarded, markers_lost="repairs" in notes)  # a repair moves the paths
+    # A repair moves the paths of the markers.
+    return replace(entry, request=forwarded, original=request, markers_lost="repairs" in notes)
 
 
 def har(record: Document) -> Outcome:

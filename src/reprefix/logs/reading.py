@@ -108,8 +108,8 @@ class Logs:
                 yield result
 
 
-def reread(origin: Origin, tool_lists: ToolLists | None = None) -> Request:
-    """Parse an entry's request again, so that nobody has to hold every body."""
+def reread(origin: Origin, tool_lists: ToolLists | None = None, original: bool = False) -> Request:
+    """Parse an entry's request again, so that nobody has to hold every body. See `Entry.original`."""
     try:
         with FileIO(origin.store) as store:
             store.seek(origin.offset)
@@ -118,12 +118,12 @@ def reread(origin: Origin, tool_lists: ToolLists | None = None) -> Request:
     except (OSError, ValueError):
         record = None
     if record is not None and origin.store != origin.file:
-        name, model, stream, body = record
-        return replace(FORMATS[name].parse(body), model=model, stream=stream)
+        name, model, stream, body, sent = record
+        return replace(FORMATS[name].parse(sent if original and sent else body), model=model, stream=stream)
     outcome = Reader(origin.file).read(record) if record else None
     if not isinstance(outcome, Entry) or outcome.request is None:
         raise InvalidInputError(f"{origin.file}:{origin.line} changed or vanished while it was being read")
-    return outcome.request
+    return outcome.original if original and outcome.original else outcome.request
 
 
 def _cores() -> int:
@@ -206,7 +206,7 @@ class _Reading:
             if alone and seekable and value.span:
                 yield replace(outcome, origin=Origin(self._file, line, self._file, *value.span))
             else:
-                yield replace(outcome, origin=self._spooled(line, outcome.request))
+                yield replace(outcome, origin=self._spooled(line, outcome))
 
     def _outcome(self, record: Any) -> Entry | str:
         if isinstance(record, InvalidInputError):
@@ -216,13 +216,16 @@ class _Reading:
         except RecursionError:
             raise InvalidInputError("nested too deeply") from None
 
-    def _spooled(self, line: int, request: Request | None) -> Origin:
+    def _spooled(self, line: int, entry: Entry) -> Origin:
         """Where there is no line to seek to, the body alone goes to a private file: no header, no URL."""
+        request, sent = entry.request, entry.original and entry.original.body
         if request is None:
             return Origin(self._name, line)
         if self._spool is None:
             path = Path(self._spool_folder, os.urandom(16).hex())
             self._spool = self._stack.enter_context(path.open("wb"))
         offset = self._spool.tell()
-        length = self._spool.write(encode((request.format, request.model, request.stream, request.body)))
+        length = self._spool.write(
+            encode((request.format, request.model, request.stream, request.body, sent))
+        )
         return Origin(self._name, line, self._spool.name, offset, length)

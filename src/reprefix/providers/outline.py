@@ -20,7 +20,6 @@ UNSEEN = 0  # the id of a segment that the provider leaves out of the prefix
 SECTIONS = ("tools", "system", "messages")
 
 _BLOCK_BYTES = 512  # about 128 tokens
-_REMEMBERED_BYTES = 32 << 10
 _IMAGE_BYTES = 4000  # a provider counts an image by its pixels; this is a common size
 _RUNS = {"tool_call": 1, "tool_result": 2}
 _KEY_SETTINGS = ("prompt_cache_key", "cache_salt")
@@ -128,18 +127,24 @@ def _blocks(identities: list[bytes], segments: Links, identify: Identify) -> Lin
                 ids.append(segments.ids[at])
                 sizes.append(size)
             else:
-                cut = (_cut_again if size <= _REMEMBERED_BYTES else _cut)(identities[at], identify)
+                cut = _cut(identities[at], identify)
                 ids += cut.ids
                 sizes += cut.sizes
     return Links(ids, sizes, _shared(tuple(starts)))
 
 
 def _cut(identity: bytes, identify: Identify) -> Links:
-    blocks = [identity[at : at + _BLOCK_BYTES] for at in range(0, len(identity), _BLOCK_BYTES)]
-    return Links(array("q", map(identify, blocks)), array("I", map(len, blocks)))
+    """Tools, instructions and earlier turns come back on every request, and are cut only the first time."""
+    if not (kept := _cuts_of(hash(identity), identify)):
+        blocks = [identity[at : at + _BLOCK_BYTES] for at in range(0, len(identity), _BLOCK_BYTES)]
+        kept.append(Links(array("q", map(identify, blocks)), array("I", map(len, blocks))))
+    return kept[0]
 
 
-_cut_again = lru_cache(maxsize=256)(_cut)  # tools, instructions and earlier turns come back on every request
+@lru_cache(maxsize=512)
+def _cuts_of(digest: int, identify: Identify) -> list[Links]:
+    """A place for them, found by digest, since the proxy keeps no text."""
+    return []
 
 
 def _media_sizes(segments: Sequence[Segment], kinds: Sequence[str]) -> list[tuple[int, int]]:
