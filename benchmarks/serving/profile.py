@@ -86,7 +86,7 @@ def main(model: str, names: list[str], cache_memory: int | None, after: int) -> 
         "Attention": [(modules, "attend")],
         "Norm, RoPE": [(modules, "normalize"), (modules, "deposit")],
         "New pages": [(core.backend, "clear_page"), (core.backend, "copy_page")],
-        "Sampling": [(loop, "choose")],
+        "Sampling": [(loop, "decide")],
     }
     for kind, places in kinds.items():
         for owner, name in places:

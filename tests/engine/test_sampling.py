@@ -15,7 +15,7 @@ from transformers import (
 
 from reprefix.chat.sampling import Sampling
 from reprefix.engine.job import Finished, Token
-from reprefix.engine.sampler import Sampler, choose
+from reprefix.engine.sampler import Sampler, adjust, choose
 from reprefix.engine.text import Pieces, TextStream
 from reprefix.errors import InvalidInputError
 from tests.engine.tiny import END, Rig, prompt
@@ -57,7 +57,7 @@ def test_repetition_counts_the_prompt_and_the_other_penalties_only_the_reply():
     sampler, logits = Sampler(settings, 0, (1, 2), None), LOGITS.clone()
     for token in (3, 3, 4):
         sampler.accept(token)
-    sampler.adjust(logits)
+    adjust(logits[None], [sampler])
     expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[1, 2, 3, 4]]), LOGITS[None])[0]
     torch.testing.assert_close(logits, expected + torch.tensor([3, 0, 0, -1, -0.75, 0, 0, 0]))
 

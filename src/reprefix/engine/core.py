@@ -17,7 +17,7 @@ from reprefix.engine.leases import Leases
 from reprefix.engine.loading import Folders, load_backend
 from reprefix.engine.options import EngineOptions
 from reprefix.engine.reply import Reply
-from reprefix.engine.sampler import Sampler, choose
+from reprefix.engine.sampler import Sampler, decide
 from reprefix.engine.scheduler import Plan, Request, Scheduler
 from reprefix.engine.text import Pieces
 from reprefix.engine.tiles import Prompt, Tiler
@@ -195,16 +195,12 @@ class Core:
             return
         replies = [self._replies[request][1] for request in requests]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        logprobs = [
-            row.log_softmax(-1) if reply.wants_logprobs else None
-            for row, reply in zip(logits, replies, strict=True)
-        ]
-        tokens = choose(logits, [reply.sampler for reply in replies])
-        for request, token, row in zip(requests, tokens, logprobs, strict=True):
+        decisions = decide(logits, [reply.sampler for reply in replies])
+        for request, decision in zip(requests, decisions, strict=True):
             if request in self._replies:
                 ticket, reply = self._replies[request]
                 try:
-                    self._continue(ticket, request, reply.extend(token, row))
+                    self._continue(ticket, request, reply.extend(*decision))
                 except ReprefixError as error:
                     self.abort(ticket, error)
 
