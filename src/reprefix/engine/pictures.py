@@ -48,22 +48,29 @@ class Picture:
         return cls(number, file, *((height, width) if orientation > 4 else (width, height)), orientation)
 
     def decode(self) -> Image.Image:
-        """The first frame, upright."""
+        """The first frame, upright and in RGB."""
         with _opened(self.number, self.file) as image:
-            return image.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else image.copy()
+            flat = _flattened(image)
+        return flat.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else flat
 
 
 def file_of(image: Any) -> Any:
     """The bytes of a path or a Pillow image. Anything else is left as it is."""
     if isinstance(image, Image.Image):
-        upright, file = ImageOps.exif_transpose(image), BytesIO()
-        plain = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-        plain.save(file, "PNG", compress_level=0, icc_profile=None)
+        flat, file = _flattened(ImageOps.exif_transpose(image)), BytesIO()
+        flat.save(file, "PNG", compress_level=0, icc_profile=None)
         return file.getvalue()
     try:
         return Path(image).expanduser().read_bytes() if isinstance(image, str | Path) else image
     except OSError as error:
         raise InvalidInputError(f"cannot read the image {str(image)[:200]!r}: {error.strerror}") from error
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    """Some releases of Transformers would drop the transparency, which hides black text."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 @contextmanager
