@@ -46,3 +46,4 @@ def test_a_list_that_comes_again_is_shared_and_a_cut_line_is_still_bad():
     assert type(second) is ToolList and second is third
     with pytest.raises(msgspec.DecodeError):
         lists.decode(line[:-1])
+    assert type(parse(FORMATS["chat"], {"tools": third, "messages": []}, "").body["tools"]) is list

@@ -79,7 +79,7 @@ def _http_call(producer: str, method: Any, url: str, body: Document, reply: Any,
     if (count(status) or 0) >= 400:
         return FAILED
     reply = document(reply)
-    request = FORMATS["gemini"].parse(body, url) if method == "POST" else None
+    request = parse(FORMATS["gemini"], body, url) if method == "POST" else None
     return Entry(
         producer=producer,
         fidelity="exact",

@@ -76,7 +76,10 @@ def _around(tools: ToolList, line: bytes, start: int) -> Any:
 def parse(form: Format, body: Document, url: str) -> Request:
     """The same request as `form.parse`."""
     tools = body.get("tools")
-    if type(tools) is not ToolList or form.name not in ("anthropic", "chat", "responses"):
+    if type(tools) is not ToolList:
+        return form.parse(body, url)
+    body = body | {"tools": list(tools)}  # strict readers take plain JSON only
+    if form.name not in ("anthropic", "chat", "responses"):
         return form.parse(body, url)
     if (head := tools.parsed.get(form.name)) is None:
         head = tools.parsed[form.name] = form.parse({"tools": list(tools), "messages": []})
