@@ -28,8 +28,9 @@ _LEAST_MESSAGES = 8  # that are worth leaving out
 _LONGEST_TURN = 64  # in messages
 _FIELDS = {"anthropic": "messages", "chat": "messages", "responses": "input", "gemini": "contents"}
 _OUTLINE_SETTINGS = ("model", "prompt_cache_options")
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
+_decode_outer = msgspec.json.Decoder(
+    dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]
+).decode
 
 
 class _Middle(Struct, frozen=True):
@@ -140,14 +141,13 @@ class Abridger:
         """Raises InvalidInputError."""
         field = _FIELDS.get(api.name, "")
         try:
-            fields = _decode_fields(raw)
-            items = _decode_items(fields[field])
-            scope = hash((tenant, path, *(bytes(fields.get(name, b"")) for name in _OUTLINE_SETTINGS)))
-            if middle := self._find(items, scope):
-                fields[field] = Raw(formats.encode(items[: middle.start] + items[middle.end :]))
-                raw = formats.encode(fields)
-        except (KeyError, msgspec.DecodeError, UnicodeError, RecursionError):
-            items, scope, middle = [], 0, None
+            outer = _decode_outer(raw)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            outer = {}  # `decode` names the fault
+        items = found if isinstance(found := outer.get(field), list) else []
+        scope = hash((tenant, path, formats.encode([*map(outer.get, _OUTLINE_SETTINGS)])))
+        if middle := self._find(items, scope):
+            raw = formats.encode(outer | {field: items[: middle.start] + items[middle.end :]})
         return Abridged(api.parse(formats.decode(raw), path), items, scope, middle)
 
     def remember(self, abridged: Abridged, chain: Chain) -> None:
