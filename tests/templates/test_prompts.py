@@ -196,7 +196,7 @@ def test_what_a_model_cannot_do_is_refused_by_name(generation, cause):
 def test_bad_input_is_refused():
     template = real(SMOL).template
     with pytest.raises(PromptTooLongError):
-        template.render(asking(), max_characters=5)
+        template.render(asking(), max_characters=4)
     with pytest.raises(InvalidInputError, match="surrogate"):
         template.encode("\ud800")
     with pytest.raises(InvalidInputError, match="role"):
