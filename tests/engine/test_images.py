@@ -49,6 +49,10 @@ def error(folder, processor):
 
     def error(rig, ticket, stock=plain):
         images = [ImageOps.exif_transpose(Image.open(BytesIO(file))) for file in ticket.job.images]
+        # Recent versions of Transformers lay an image on white. Earlier ones drop its transparency.
+        images = [
+            Image.alpha_composite(Image.new("RGBA", i.size, "white"), i.convert("RGBA")) for i in images
+        ]
         for image in images:
             [spelling] = processor(images=[image], text="<image>")["input_ids"]
             assert "".join(map(chr, spelling)) in "".join(map(chr, ticket.job.tokens))
