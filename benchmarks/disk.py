@@ -6,15 +6,9 @@ python -m benchmarks.disk share
 """
 
 import asyncio
-import re
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from pydoc_data.topics import topics
 from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -22,6 +16,7 @@ from tempfile import TemporaryDirectory
 import click
 import requests
 
+from benchmarks.served import MODEL, PROSE, served
 from benchmarks.serving.__main__ import WARM_UP, Prose, run
 from benchmarks.serving.profile import drive, timed
 from benchmarks.serving.workloads import HEADLINE, WORKLOADS
@@ -29,20 +24,8 @@ from reprefix.engine.core import Core
 from reprefix.engine.disk.store import Store
 from reprefix.engine.options import EngineOptions
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTION_TOKENS = 30
 _SETTLE_S = 0.3  # so that one server's background work does not run in the other's time
-
-
-@contextmanager
-def serving(model: str, *options: str) -> Iterator[str]:
-    """A server's URL. Leaving sends SIGTERM."""
-    command = [sys.executable, "-m", "reprefix", "serve", model, "--port", "0", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield re.search(r"http://\S+", server.stdout.readline())[0]
-        finally:
-            server.terminate()
 
 
 def first_token(url: str, model: str, system: str, question: str) -> tuple[float, int]:
@@ -59,7 +42,7 @@ def first_token(url: str, model: str, system: str, question: str) -> tuple[float
 @click.pass_context
 def main(context: click.Context, model: str, under: str | None) -> None:
     folder = context.with_resource(TemporaryDirectory(dir=under))
-    context.obj = model, folder, Prose("\n".join(topics.values()), model, Random(0))
+    context.obj = model, folder, Prose(PROSE, model, Random(0))
 
 
 @main.command()
@@ -70,9 +53,9 @@ def restart(setting: tuple[str, str, Prose], tokens: int, repeat: int) -> None:
     model, folder, prose = setting
     systems, rows = [prose.draw(tokens) for _ in range(repeat)], {}
     for label in ("cold", "after a restart"):
-        with serving(model, "--cache-dir", folder) as url:
+        with served(model, "--cache-dir", folder) as server:
             time.sleep(1)
-            rows[label] = [first_token(url, model, it, prose.draw(_QUESTION_TOKENS)) for it in systems]
+            rows[label] = [first_token(server.url, model, it, prose.draw(_QUESTION_TOKENS)) for it in systems]
             stopping = time.perf_counter()
         click.echo(f"Stopped in {time.perf_counter() - stopping:.2f} s")
     for label, results in rows.items():
@@ -87,7 +70,8 @@ def restart(setting: tuple[str, str, Prose], tokens: int, repeat: int) -> None:
 @click.pass_obj
 def overhead(setting: tuple[str, str, Prose], names: list[str], repeat: int) -> None:
     (model, folder, prose), random = setting, Random(0)
-    with serving(model) as without, serving(model, "--cache-dir", folder) as with_disk:
+    with served(model) as plain, served(model, "--cache-dir", folder) as tiered:
+        without, with_disk = plain.url, tiered.url
         for url in (without, with_disk):
             asyncio.run(run(url, WARM_UP, WARM_UP.build(prose.draw, random)))
         click.echo("| Seconds | Memory only | With the disk tier | Cost | Range |\n|---|---|---|---|---|")

@@ -8,7 +8,6 @@ import json
 import secrets
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 from random import Random
 from statistics import median
 
@@ -16,6 +15,7 @@ import aiohttp
 import click
 from tokenizers import Tokenizer
 
+from benchmarks.served import MODEL, PROSE
 from benchmarks.serving.workloads import HEADLINE, WORKLOADS, Conversation, Workload
 from reprefix.templates.hub import model_folder
 
@@ -89,14 +89,14 @@ async def run(url: str, workload: Workload, conversations: list[Conversation]) -
     "--workload", "-w", "names", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(HEADLINE)
 )
 @click.option("--repeat", default=3, help="Runs of each workload. The median is shown.")
-@click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Measures out the prompts.")
+@click.option("--tokenizer", default=MODEL, help="Measures out the prompts.")
 @click.option(
     "--text", type=click.Path(exists=True, path_type=Path), help="Prose; by default Python's manual."
 )
 def main(servers: list[str], names: list[str], repeat: int, tokenizer: str, text: Path | None) -> None:
     urls = {name: url.removesuffix("/v1") for name, _, url in (server.partition("=") for server in servers)}
     random = Random(0)
-    prose = Prose(text.read_text("utf-8-sig") if text else "\n".join(topics.values()), tokenizer, random)
+    prose = Prose(text.read_text("utf-8-sig") if text else PROSE, tokenizer, random)
     for url in urls.values():
         asyncio.run(run(url, WARM_UP, WARM_UP.build(prose.draw, random)))
     click.echo(f"| Seconds | {' | '.join(urls)} | Over the fastest peer |\n{'|---' * (len(urls) + 2)}|")

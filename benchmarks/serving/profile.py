@@ -13,6 +13,7 @@ import click
 import torch
 from llguidance import LLMatcher
 
+from benchmarks.served import MODEL
 from benchmarks.serving.workloads import HEADLINE, SCHEMA, WORKLOADS, Workload
 from reprefix.chat.sampling import Sampling
 from reprefix.engine import core as loop
@@ -72,7 +73,7 @@ def timed(function: Callable, kind: str, seconds: Counter) -> Callable:
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--model", default=MODEL)
 @click.option(
     "--workload", "-w", "names", multiple=True, type=click.Choice(list(WORKLOADS)), default=list(HEADLINE)
 )
