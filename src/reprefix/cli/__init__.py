@@ -1,4 +1,4 @@
-"""The `reprefix` command. Each subcommand is a module here that exposes `command` and imports its work late."""
+"""The `reprefix` command. Each subcommand is a module that exposes `command` and imports its work late."""
 
 from importlib import import_module
 from typing import Any
