@@ -1,5 +1,8 @@
 """Every error that reprefix raises on purpose. Messages name the cause and are safe to show."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ReprefixError(Exception):
     """The root of the tree."""
@@ -37,10 +40,19 @@ class DamagedEntryError(ReprefixError):
     """A file in the disk cache is not what was written. The engine removes it and computes the tokens."""
 
 
-class MissingExtraError(ReprefixError, ImportError):
+class MissingExtraError(ReprefixError, ModuleNotFoundError):
     """A part of reprefix was used without the extra that it needs."""
 
     def __init__(self, extra: str) -> None:
         super().__init__(
             f'this needs the [{extra}] extra: in a clone of reprefix, run pip install ".[{extra}]"'
         )
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around imports from an extra. Where blocks nest, the outermost names what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(extra) from error

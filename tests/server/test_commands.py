@@ -68,3 +68,13 @@ def test_the_demo_hits_misses_and_hits_again():
 )
 def test_each_option_is_in_the_docs(option):
     assert f"`{option}" in (Path(__file__).parents[2] / "docs/serve.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("command", ["serve", "demo"])
+@pytest.mark.parametrize("missing", ["tokenizers", "torch"])
+def test_without_the_extra_the_error_names_it(command, missing):
+    arguments = [command, "--port", "0"] if command == "serve" else [command]
+    program = f"import sys; sys.modules[{missing!r}] = None; from reprefix.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert 'pip install ".[engine]"' in ended.stderr and "Traceback" not in ended.stderr

@@ -3,6 +3,7 @@
 import click
 
 from reprefix.engine.options import DEFAULT_MODEL, EngineOptions
+from reprefix.errors import needing
 
 
 @click.command()
@@ -11,8 +12,9 @@ def command(model: str) -> None:
     """Show a miss, a hit, a cache broken by a timestamp and its mending, on MODEL."""
     import asyncio
 
-    from reprefix.server.demo import demonstrate
-    from reprefix.server.launch import ServerOptions, launch
+    with needing("engine"):
+        from reprefix.server.demo import demonstrate
+        from reprefix.server.launch import ServerOptions, launch
 
     with launch(ServerOptions(EngineOptions(model=model)), lambda line: click.echo(line, err=True)) as app:
         asyncio.run(demonstrate(app, model, click.echo))

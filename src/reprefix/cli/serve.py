@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from reprefix.engine.options import DEFAULT_MODEL, EngineOptions
-from reprefix.errors import InvalidInputError
+from reprefix.errors import InvalidInputError, needing
 from reprefix.sizes import parse_bytes
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -66,7 +66,8 @@ def command(
     host: str, port: int, keys: tuple[str, ...], warm: Path | None, log: Path | None, **engine: Any
 ) -> None:
     """Serve MODEL, a hub name or a folder, behind the OpenAI, Anthropic and Gemini APIs."""
-    from reprefix.server.launch import ServerOptions, launch
+    with needing("engine"):
+        from reprefix.server.launch import ServerOptions, launch
     from reprefix.web.gate import is_loopback
     from reprefix.web.running import listen, run
 

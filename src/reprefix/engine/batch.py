@@ -12,15 +12,13 @@ from rich.progress import MofNCompleteColumn, Progress
 from reprefix.chat.sampling import Sampling
 from reprefix.engine.job import Event, Failed, Finished, Job, Logprob, Started, Stats, Token
 from reprefix.engine.options import DEFAULT_MODEL, EngineOptions
-from reprefix.errors import InvalidInputError, MissingExtraError
+from reprefix.errors import InvalidInputError, needing
 from reprefix.sizes import parse_bytes
 
-try:
+with needing("engine"):
     from reprefix.engine.core import Core
     from reprefix.engine.pictures import file_of
     from reprefix.templates.template import Rendered
-except ModuleNotFoundError as error:
-    raise MissingExtraError("engine") from error
 
 PromptForm = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _DEFAULT_MAX_TOKENS = 256

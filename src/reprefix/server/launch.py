@@ -12,7 +12,7 @@ from aiohttp import web
 
 from reprefix.engine.job import EVERYONE
 from reprefix.engine.options import EngineOptions
-from reprefix.errors import MissingExtraError
+from reprefix.errors import needing
 from reprefix.logs.record import Log
 from reprefix.server.app import build_app
 from reprefix.server.relay import Relay
@@ -63,10 +63,8 @@ def launch(
 
 
 def _load(options: EngineOptions) -> "Worker":
-    try:
+    with needing("engine"):
         from reprefix.engine.worker import Worker
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("engine") from error
     return Worker(options)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from reprefix.errors import MissingExtraError, ModelError
+from reprefix.errors import ModelError, needing
 
 TEXT_FILES = ("*.json", "*.jinja")
 WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
@@ -13,10 +13,8 @@ def model_folder(model: str, patterns: Sequence[str] = TEXT_FILES) -> Path:
     """A folder as it is, or a hub model's files that match `patterns`, downloaded where they are missing."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
-    try:
+    with needing("tokenizer"):
         from huggingface_hub import errors, snapshot_download
-    except ImportError as error:
-        raise MissingExtraError("tokenizer") from error
     try:
         return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:

@@ -12,12 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reprefix.errors import InvalidInputError, MissingExtraError, ModelError
+from reprefix.errors import InvalidInputError, ModelError, needing
 
-try:
+with needing("tokenizer"):
     from tokenizers import AddedToken, Tokenizer, normalizers
-except ImportError as error:
-    raise MissingExtraError("tokenizer") from error
 
 _HEAD = 8  # some models have thousands of control tokens, but few distinct beginnings
 
