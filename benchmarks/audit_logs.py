@@ -5,7 +5,7 @@ import random
 from datetime import UTC, datetime
 from itertools import count, cycle
 
-from benchmarks.traffic import read_lines
+from benchmarks.traffic import anthropic_message, read_lines
 
 MARKER = {"cache_control": {"type": "ephemeral"}}
 URLS = {
@@ -41,31 +41,9 @@ def exchange(time, body, read):
     }
 
 
-def anthropic_turn(message):
-    if message["role"] == "tool":
-        result = {
-            "type": "tool_result",
-            "tool_use_id": message["tool_call_id"],
-            "content": message["content"],
-        }
-        return {"role": "user", "content": [result]}
-    blocks = [{"type": "text", "text": message["content"]}] if message.get("content") else []
-    for call in message.get("tool_calls") or []:
-        function = call["function"]
-        blocks.append(
-            {
-                "type": "tool_use",
-                "id": call["id"],
-                "name": function["name"],
-                "input": json.loads(function["arguments"]),
-            }
-        )
-    return {"role": message["role"], "content": blocks}
-
-
 def anthropic_body(chat):
     functions = [tool["function"] for tool in chat["tools"]]
-    *turns, last = map(anthropic_turn, chat["messages"][1:])
+    *turns, last = map(anthropic_message, chat["messages"][1:])
     last["content"][-1] |= MARKER
     return {
         "model": "claude-sonnet-4-5",

@@ -80,7 +80,7 @@ class Workloads:
         for message in conversation["messages"][1:]:
             if message["role"] == "assistant":
                 yield request(tools=self._tools, system=self._policy) | {"messages": list(messages)}
-            messages.append(_anthropic_message(message))
+            messages.append(anthropic_message(message))
 
     def rag(self, requests=60, tokens=2000, pause_s=5.0):
         passages = (text(self._passage(tokens)) for _ in range(requests))
@@ -141,7 +141,7 @@ def then(*workloads, pause_s=5.0):
     return calls
 
 
-def _anthropic_message(message):
+def anthropic_message(message):
     if message["role"] == "tool":
         result = {
             "type": "tool_result",
